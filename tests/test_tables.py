@@ -186,11 +186,7 @@ def test_records_are_normalised_like_files(write):
         Story("so blasé", "a\nb")
     ]
     triples = triples_from([{"good": "G", "bad": "B", "neutral": "N", "domain": "Work"}])
-    assert (
-        triples
-        == read_triples(write("domain,good,bad,neutral\nWork,G,B,N"))
-        == [Triple("G", "B", "N", "work")]
-    )
+    assert triples == read_triples(write("domain,good,bad,neutral\nWork,G,B,N")) == [Triple("G", "B", "N", "work")]
     for records in ([], ["sad"], [{"emotion": "sad", "text": float("nan")}]):
         with pytest.raises(InputError, match="list of stories"):
             stories_from(records)  # pyright: ignore[reportArgumentType]
@@ -269,9 +265,7 @@ def test_escaping_is_inverted(cell):
 
 
 def test_csv_bytes():
-    frame = pd.DataFrame(
-        {"=a": ["=1", "a;b"], "x": [-1 / 3, np.nan], "y": np.array([0.1, 2], "float32"), "n": [1, 2]}
-    )
+    frame = pd.DataFrame({"=a": ["=1", "a;b"], "x": [-1 / 3, np.nan], "y": np.array([0.1, 2], "float32"), "n": [1, 2]})
     assert to_csv(frame) == b"'=a,x,y,n\n'=1,-0.3333333,0.1,1\n\"a;b\",,2.0,2\n"
     assert to_csv(pd.DataFrame({"a": ["é", ""]})) == '\ufeffa\né\n""\n'.encode()
 

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +27,24 @@ def from_text(cell: str) -> str:
 def to_csv(frame: pd.DataFrame) -> bytes:
     """Excel needs a BOM to show non-ASCII text; other files go without, since it trips some scripts."""
     rows = [frame.columns, *frame.itertuples(index=False, name=None)]
-    text = "".join((",".join(map(_written, row)) or '""') + "\n" for row in rows)
+    text = "".join(map(csv_line, rows))
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")
+
+
+def csv_line(cells: Iterable[Any]) -> str:
+    return (",".join(map(_written, cells)) or '""') + "\n"
 
 
 def from_csv(path: str | Path, text_columns: Collection[str]) -> pd.DataFrame:
     """Invert `to_csv`. The `text_columns` stay text; in the others an empty cell is NaN."""
     try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
+        with Path(path).open(encoding="utf-8-sig", newline="") as file:
             rows = [[from_text(cell) for cell in row] for row in csv.reader(file, strict=True) if row]
         columns = [(name, cells) for name, *cells in zip(rows[0], *rows[1:], strict=True)]
     except (OSError, ValueError, IndexError, csv.Error) as error:
         raise InputError(f"{Path(path).name} is missing or damaged; run its experiment again.") from error
     return pd.DataFrame(
-        {
-            name: pd.Series(cells, dtype=str) if name in text_columns else _parsed(cells)
-            for name, cells in columns
-        }
+        {name: pd.Series(cells, dtype=str) if name in text_columns else _parsed(cells) for name, cells in columns}
     )
 
 

@@ -49,9 +49,7 @@ def delimited(path: Path, separator: str, first_line: int = 1, padded: bool = Fa
             yield more
 
     for number, line in source:
-        reader = csv.reader(
-            continued(number, line), delimiter=separator, skipinitialspace=padded, strict=True
-        )
+        reader = csv.reader(continued(number, line), delimiter=separator, skipinitialspace=padded, strict=True)
         try:
             cells = next(reader) if '"' in line or padded else line.rstrip("\r\n").split(separator)
         except csv.Error:

@@ -152,9 +152,7 @@ def _grouped(source: str, rows: Iterable[Row], column: str) -> Iterator[tuple[di
 def _numbered(source: str, records: Iterable[Any]) -> Iterator[tuple[int, Iterable[tuple[object, object]]]]:
     for position, record in enumerate(records, 1):
         if not hasattr(record, "items"):
-            raise InputError(
-                f"{source}, row {position}: not a mapping; give a dict of column names to texts."
-            )
+            raise InputError(f"{source}, row {position}: not a mapping; give a dict of column names to texts.")
         yield position, record.items()
 
 

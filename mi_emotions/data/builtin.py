@@ -1,0 +1,74 @@
+"""The texts that ship with the package, all model-written, and the human ratings of the twelve emotions."""
+
+from pathlib import Path
+
+from mi_emotions.data.inputs import Story, Triple, iter_texts, read_stories, read_triples
+
+FOLDER = Path(__file__).with_name("bundled")
+
+NEUTRAL = "neutral"
+"""The label of stories that carry no emotion. They are shown and measured, but no axis is fitted to them."""
+
+# Valence and arousal from 1 to 9: Warriner, Kuperman and Brysbaert (2013), Behavior Research Methods 45.
+RATINGS = {
+    "happy": (8.47, 6.05),
+    "excited": (8.11, 6.43),
+    "alert": (5.38, 5.14),
+    "tense": (2.75, 5.32),
+    "angry": (2.53, 6.20),
+    "distressed": (3.38, 6.28),
+    "sad": (2.10, 3.49),
+    "depressed": (2.27, 4.25),
+    "bored": (2.95, 3.65),
+    "calm": (6.89, 1.67),
+    "relaxed": (7.25, 2.49),
+    "content": (6.70, 3.17),
+}
+
+TOPICS = {
+    "airport": "an airport or a flight",
+    "birthday": "a birthday",
+    "childcare": "looking after a child",
+    "commute": "a journey to work",
+    "concert": "a concert or a rehearsal",
+    "dog": "a dog",
+    "exam": "an exam",
+    "garden": "a garden",
+    "hike": "a walk in the hills",
+    "hospital": "a visit to a hospital",
+    "kitchen": "cooking a meal",
+    "letter": "a letter or a parcel",
+    "market": "shopping at a market",
+    "match": "a sports match",
+    "money": "bills or savings",
+    "moving": "moving house",
+    "neighbour": "a neighbour",
+    "nightshift": "working a night shift",
+    "office": "a day at an office",
+    "phone": "a phone call",
+    "repair": "repairing something",
+    "sea": "the sea or a boat",
+    "snow": "a day of snow",
+    "wedding": "a wedding",
+}
+
+
+def stories() -> list[Story]:
+    return [story for topic in TOPICS for story in read_stories(FOLDER / "stories" / f"{topic}.csv")]
+
+
+def sentences() -> list[Story]:
+    """Short texts on the same topics, so that the fitted axes also suit single sentences."""
+    return read_stories(FOLDER / "sentences.csv")
+
+
+def triples() -> list[Triple]:
+    return read_triples(FOLDER / "triples.csv")
+
+
+def neutral_prompts() -> list[str]:
+    return [row.text for row in iter_texts(FOLDER / "neutral_prompts.csv")]
+
+
+def story_prompts() -> list[str]:
+    return [row.text for row in iter_texts(FOLDER / "story_prompts.csv")]

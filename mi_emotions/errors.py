@@ -1,0 +1,21 @@
+"""The errors that a user can act on. The command line prints them as one message."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """A model, file or setting that cannot be used as given."""
+
+
+class CheckError(RuntimeError):
+    """A computation that cannot be trusted on this model, so the run stops."""
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Say which file and row an `InputError` is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None

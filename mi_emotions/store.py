@@ -1,0 +1,153 @@
+"""Files that are whole or absent, and a cache of computed tensors built on them.
+
+Work is cut into jobs. Each job's tensors go to one file, named by a hash of everything that changes them and
+written under a file lock. That one mechanism gives reuse, resumption and parallel runs: each process of
+a launch first does its share of the jobs, then walks all of them, waiting for any that another process
+holds and doing any that nobody did.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from math import ceil
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import safetensors.torch
+import torch
+import xxhash
+from filelock import FileLock
+from pydantic_core import to_json
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mi_emotions import progress
+
+FORMAT_VERSION = 1
+
+Job = TypeVar("Job")
+Tensors = dict[str, Tensor]
+
+log = logging.getLogger(__name__)
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of plain data, dataclasses, settings and tensors."""
+    return xxhash.xxh3_128_hexdigest(to_json(parts, fallback=tensor_digest))[:20]
+
+
+def file_digest(*paths: Path) -> str:
+    state = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 22):
+                state.update(chunk)
+    return state.hexdigest()[:20]
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
+    return xxhash.xxh3_64_hexdigest(raw.numpy().data)
+
+
+def rank() -> tuple[int, int]:
+    """This process's number and the number of processes, as `torchrun` and `accelerate launch` set them."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes its name only once it is whole and on disk."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+        partial = Path(scratch, path.name)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomic(path) as file:
+        file.write(content)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+    checksum = digest({name: tensor_digest(tensors[name]) for name in sorted(tensors)})
+    metadata = {"format_version": str(FORMAT_VERSION), "checksum": checksum}
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def is_whole(path: Path) -> bool:
+    """Whether `save_tensors` wrote this file and nothing has changed it since."""
+    if not path.exists():
+        return False
+    try:
+        with safe_open(path, "pt") as file:
+            checksum = digest({name: tensor_digest(file.get_tensor(name)) for name in sorted(file.keys())})
+            if checksum == (file.metadata() or {}).get("checksum"):
+                return True
+    except SafetensorError:
+        pass
+    log.warning("%s is damaged; computing it again.", path)
+    return False
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name).clone()  # a view would keep the whole file mapped
+
+
+def gather(paths: Sequence[Path], name: str) -> Tensor:
+    return torch.cat([read_tensor(path, name) for path in paths])
+
+
+def chunks(items: Iterable[Job], size: int) -> Iterator[Sequence[Job]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+def even_chunks(items: Sequence[Job], most: int) -> list[Sequence[Job]]:
+    """As few chunks as `chunks` makes, but of like size, so that no batch is nearly empty."""
+    return list(chunks(items, ceil(len(items) / ceil(len(items) / most)))) if items else []
+
+
+class Store:
+    """One model's folder of reusable work. With no folder, a temporary one that ends with this object."""
+
+    def __init__(self, root: str | Path | None = None) -> None:
+        if root is None:
+            root = tempfile.mkdtemp(prefix="mi-emotions-")
+            weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+        self.root = Path(root)
+
+    def path(self, *parts: str) -> Path:
+        path = self.root.joinpath(*parts)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def lock(self, name: str) -> FileLock:
+        if not (tag := self.path("cache", "CACHEDIR.TAG")).exists():  # tells backup tools, and `clean`, what this is
+            tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        return FileLock(self.path("cache", "locks", name))
+
+    def map(
+        self, kind: str, key: Any, jobs: Iterable[Job], compute: Callable[[Job], Tensors], label: str = ""
+    ) -> list[Path]:
+        """The file of `compute(job)` for each job. `key` is all else that changes the tensors."""
+        jobs = list(jobs)
+        names = [f"{digest(FORMAT_VERSION, key, job)}.safetensors" for job in jobs]
+        paths = [self.path("cache", kind, name) for name in names]
+        me, processes = rank()
+        mine_first = sorted(range(len(jobs)), key=lambda index: index % processes != me)
+        for index in progress.track(mine_first, label):
+            with self.lock(names[index]):
+                if not is_whole(paths[index]):
+                    save_tensors(paths[index], compute(jobs[index]))
+        return paths
