@@ -1,0 +1,77 @@
+"""Attention for packs and for cached decoding, plugged into transformers' attention interface.
+
+The model's own projections, rotary embeddings and norms run unchanged. Only the question of which keys
+a query sees is ours, and a `Layout`, passed down with the forward call, answers it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformers import AttentionInterface
+
+NAME = "mi_emotions"
+
+Heads = Float[Tensor, "batch head token channel"]
+
+
+@dataclass(eq=False)
+class Layout:
+    visible: Bool[Tensor, "batch query key"]
+    distance: Int[Tensor, "batch query key"] | None
+    """Query position less key position, for models with a sliding window."""
+    windows: list[int | None]
+    """By layer."""
+    memory: dict[int, tuple[Heads, Heads]] | None = None
+    """Keys and values by layer. A pack fills it; decoding writes at `slot` and reads up to there."""
+    slot: int | None = None
+    _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+
+    def mask(self, layer: int, like: Tensor) -> Float[Tensor, "batch 1 query key"]:
+        window = self.windows[layer]
+        if (window, like.device) not in self._masks:
+            seen = self.visible if window is None or self.distance is None else self.visible & (self.distance < window)
+            self._masks[window, like.device] = torch.where(seen, 0.0, -torch.inf).to(like)[:, None]
+        return self._masks[window, like.device]
+
+    def remember(self, layer: int, key: Heads, value: Heads) -> tuple[Heads, Heads]:
+        if self.memory is None:
+            return key, value
+        if self.slot is None:
+            self.memory[layer] = key, value
+            return key, value
+        keys, values = self.memory[layer]
+        keys[:, :, self.slot], values[:, :, self.slot] = key[:, :, 0], value[:, :, 0]
+        return keys[:, :, : self.slot + 1], values[:, :, : self.slot + 1]
+
+
+def attend(
+    module: Any,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    _mask: None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Float[Tensor, "batch token head channel"], None]:
+    key, value = layout.remember(module.layer_idx, key, value)
+    batch, heads, queries, channels = query.shape
+    mask = layout.mask(module.layer_idx, query)[..., :queries, : key.shape[2]].contiguous()
+    if queries == 1:  # the heads that share a key act as its queries, so that each key is read once
+        query = query.reshape(batch, key.shape[1], -1, channels)
+    elif heads != key.shape[1]:
+        key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
+    if softcap is None:
+        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+    else:
+        scores = softcap * torch.tanh(query @ key.mT * (scaling or channels**-0.5) / softcap)
+        out = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    return out.reshape(batch, heads, queries, -1).transpose(1, 2), None
+
+
+AttentionInterface.register(NAME, attend)

@@ -1,0 +1,79 @@
+"""What the wrapper asks of a network. `plain` answers with TransformerLens hooks, `fast` with packs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from mi_emotions.models.chat import Ids, Prompt
+
+Change = Callable[[Float[Tensor, "token width"]], Float[Tensor, "token width"]]
+Changes = Mapping[int, Change]
+"""What to do to some tokens of the residual stream, by layer."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A function of next-token logits. If it names `tokens`, it is given those columns alone."""
+
+    function: Callable[[Float[Tensor, "row column"]], Float[Tensor, "row ..."]]
+    tokens: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Branch:
+    """One run of the prompt `ids`, changed at `layer` from position `start`. With no layer, unchanged."""
+
+    ids: Ids
+    layer: int | None = None
+    start: int = 0
+    count: int = 1
+    donor: Ids | None = None
+    """The prompt whose residuals replace `count` positions. The two prompts align from their ends."""
+    push: Float[Tensor, " width"] | None = None
+    """Added to the last token."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    residuals: Float[Tensor, "layer token width"]
+    """Of the whole prompt, in the model's dtype."""
+    losses: Float[Tensor, " text_token"] | None
+    """The negative log-probability of each token of the text."""
+
+
+Decoder = Callable[[Int[Tensor, " row"]], Float[Tensor, "row vocab"]]
+"""Takes each row's newest token, at first the last of its prompt, and gives the next token's logits."""
+
+
+class Backend(Protocol):
+    def trace(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
+    ) -> Iterator[tuple[int, Trace]]:
+        """Each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
+        ...
+
+    def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
+        """The metric of every branch, in order. A group's branches have prompts in common."""
+        ...
+
+    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+        """`changes` take one token a row, and apply from the last token of the prompt on."""
+        ...
+
+
+class Enough(Exception):
+    """Raised by a hook to end a forward pass once the last layer of interest is read."""
+
+
+@contextmanager
+def removing(handles: Iterable[RemovableHandle]) -> Iterator[None]:
+    """Remove these hooks on the way out, whatever happens, and nobody else's."""
+    with ExitStack() as stack:
+        for handle in handles:
+            stack.callback(handle.remove)
+        yield

@@ -1,0 +1,94 @@
+"""A direction in one model's residual stream, and the edits made along it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mi_emotions.errors import InputError
+
+
+def hook_name(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_pre"
+
+
+def require_layer(layer: int, n_layers: int, model: str) -> int:
+    if not 0 <= layer < n_layers:
+        raise InputError(f"Layer {layer} is out of range: {model} has layers 0 to {n_layers - 1}.")
+    return layer
+
+
+@dataclass(frozen=True)
+class ModelId:
+    name: str
+    revision: str | None
+    """The hub's commit or a hash of the folder. None for a model that was handed over already loaded."""
+    fingerprint: str
+    """A hash of a sample of every weight, the same in float32 and bfloat16."""
+    width: int
+    n_layers: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (width {self.width}, weights {self.fingerprint[:8]})"
+
+    def require_same(self, owner: "ModelId", what: str) -> None:
+        same_files = self.revision is not None and self.revision == owner.revision
+        if self.width != owner.width or not (same_files or self.fingerprint == owner.fingerprint):
+            raise InputError(f"{what} was made for {owner}, and cannot be used on {self}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Direction:
+    name: str
+    vector: Float[Tensor, " width"]
+    """Unit length."""
+    layer: int
+    scale: float
+    """How far strength 1 moves the residual stream: σ for an axis."""
+    model: ModelId
+
+    @classmethod
+    def along(cls, name: str, step: Float[Tensor, " width"], layer: int, model: ModelId) -> "Direction":
+        """The direction in which strength 1 adds `step`."""
+        length = float(step.float().norm())
+        if not 0 < length < float("inf"):
+            raise InputError(f"The direction {name} has length {length}, so it points nowhere.")
+        return cls(name, step.detach().float().cpu() / length, layer, length, model)
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """`h + (strength·scale − ablation·(h·d − centre))·d`: steering, ablation or both."""
+
+    direction: Direction
+    strength: float = 0.0
+    ablation: float = 0.0
+    centre: float = 0.0
+
+
+class RowEdits:
+    """The edits of every row of a batch at one layer, applied in order with no loop over rows."""
+
+    def __init__(self, rows: Sequence[Sequence[Edit]], layer: int) -> None:
+        here = [[edit for edit in row if edit.direction.layer == layer] for row in rows]
+        width = next(len(edit.direction.vector) for row in here for edit in row)
+        self.vectors = torch.zeros(max(map(len, here)), len(rows), width)
+        self.numbers = torch.zeros(len(self.vectors), 3, len(rows), 1)
+        for row, edits in enumerate(here):
+            for slot, edit in enumerate(edits):
+                self.vectors[slot, row] = edit.direction.vector
+                push = edit.strength * edit.direction.scale
+                self.numbers[slot, :, row, 0] = torch.tensor([push, edit.ablation, edit.centre])
+
+    def __call__(self, h: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+        self.vectors, self.numbers = self.vectors.to(h.device), self.numbers.to(h.device)
+        edited = h.float()
+        for d, (push, ablation, centre) in zip(self.vectors, self.numbers, strict=True):
+            edited = edited + (push - ablation * ((edited * d).sum(-1, keepdim=True) - centre)) * d
+        return edited.to(h.dtype)
+
+
+def edits_by_layer(rows: Sequence[Sequence[Edit]]) -> dict[int, RowEdits]:
+    return {layer: RowEdits(rows, layer) for layer in {edit.direction.layer for row in rows for edit in row}}

@@ -1,0 +1,185 @@
+"""Run packs, and decode with a cache, on a transformers model that shares the TransformerLens model's weights.
+
+A bridge cannot do this itself: it forces eager attention, and its hooks cannot change the sequence's length.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from mi_emotions.models import attention, hardware
+from mi_emotions.models.attention import Heads, Layout
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Trace, removing
+from mi_emotions.models.chat import Ids, Prompt
+from mi_emotions.models.packing import PACK_ROWS, Plan, pack_branches, pack_prompts
+
+Rows = Float[Tensor, "row width"]
+Memory = dict[int, tuple[Heads, Heads]]
+
+LOGIT_ROWS = 256
+"""Logits over the whole vocabulary are computed for this many rows at a time."""
+
+
+class Fast:
+    def __init__(self, network: Any) -> None:
+        """Takes `network` over: pass a copy."""
+        config = network.config
+        depth = config.num_hidden_layers
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
+        self.windows = [{"full_attention": None, "sliding_attention": window}[kind] for kind in kinds]
+        self.softcap = getattr(config, "final_logit_softcapping", None)
+        self.backbone = network.base_model
+        self.head = network.get_output_embeddings()
+        self.blocks = next(part for part in self.backbone.children() if isinstance(part, nn.ModuleList))
+        self.device = network.get_input_embeddings().weight.device
+        self.pack_rows = PACK_ROWS if self.device.type == "cpu" else 4 * PACK_ROWS
+        config._attn_implementation = attention.NAME
+        hardware.with_fast_linears(network)
+
+    @torch.no_grad()
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, layout: Layout, hooks: Mapping[int, Callable[[Rows], Rows]]
+    ) -> Rows:
+        """The final, normalised rows. A hook may return more or fewer rows of a pack than it was given."""
+
+        def before(hook: Callable[[Rows], Rows], _block: nn.Module, args: Any, kwargs: Any) -> Any:
+            h = hook(args[0].flatten(0, 1)).unflatten(0, (len(tokens), -1))
+            if kwargs.get("position_embeddings") is not None:
+                alive = tuple(part[:, : h.shape[1]] for part in kwargs["position_embeddings"])
+                kwargs = {**kwargs, "position_embeddings": alive}
+            return (h, *args[1:]), kwargs
+
+        with removing(
+            self.blocks[layer].register_forward_pre_hook(partial(before, hook), with_kwargs=True)
+            for layer, hook in hooks.items()
+        ):
+            output = self.backbone(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
+        return output.last_hidden_state.flatten(0, 1)
+
+    def _run(self, plan: Plan, hooks: Mapping[int, Callable[[Rows], Rows]], memory: Memory | None = None) -> Rows:
+        distance = (plan.positions[:, None] - plan.positions)[None] if any(self.windows) else None
+        layout = Layout(plan.visible[None], distance, self.windows, memory)
+        return self._forward(plan.tokens[None], plan.positions[None], layout, hooks)
+
+    @torch.no_grad()
+    def _logits(self, rows: Rows, tokens: Sequence[int] | None = None) -> Float[Tensor, "row column"]:
+        if tokens is None:
+            logits = self.head(rows).float()
+        else:
+            weight, bias = self.head.weight[list(tokens)].float(), self.head.bias
+            logits = rows.to(weight) @ weight.T + (0 if bias is None else bias[list(tokens)])
+        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+    def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
+        scores = []
+        for pack in pack_branches(groups, self.pack_rows):
+            plan = pack.plan(self.device)
+            final = self._run(plan, {layer: partial(_grow, plan, layer) for layer in range(len(self.blocks))})
+            for rows in final[plan.ends.to(final.device)].split(LOGIT_ROWS):
+                scores.append(metric.function(self._logits(rows, metric.tokens)))
+        return torch.cat(scores).cpu()
+
+    def trace(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
+    ) -> Iterator[tuple[int, Trace]]:
+        shared = [(prompt.ids, prompt.start if changes else None) for prompt in prompts]
+        for pack, paths in pack_prompts(shared, self.pack_rows):
+            plan = pack.plan(self.device)
+            texts = [paths[index][prompts[index].start : prompts[index].stop] for index in paths]
+            text_rows = torch.tensor([row for text in texts for row in text], dtype=torch.long, device=self.device)
+            residuals, final = self._read(plan, layers, losses, changes, text_rows)
+            by_prompt: Sequence[Tensor | None] = [None] * len(paths)
+            if final is not None:
+                parents = [pack.rows[row].parent for text in texts for row in text]
+                by_prompt = self._losses(final[parents], plan.tokens[text_rows]).split([len(t) for t in texts])
+            for (index, path), loss in zip(paths.items(), by_prompt, strict=True):
+                yield index, Trace(residuals.index_select(1, torch.tensor(path, device=self.device)), loss)
+
+    def _read(
+        self,
+        plan: Plan,
+        layers: Sequence[int],
+        to_the_end: bool,
+        changes: Changes,
+        changed: Int[Tensor, " row"],
+    ) -> tuple[Float[Tensor, "layer row width"], Rows | None]:
+        seen: dict[int, Rows] = {}
+
+        def visit(layer: int, h: Rows) -> Rows:
+            if layer in changes:
+                rows = changed.to(h.device)
+                h = h.index_copy(0, rows, changes[layer](h[rows]).to(h.dtype))
+            seen[layer] = h.to(self.device)
+            if not to_the_end and layer == max(layers):
+                raise Enough
+            return h
+
+        final = None
+        with suppress(Enough):
+            final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *changes}})
+        nothing = torch.empty(0, len(plan.tokens), 0, device=self.device)
+        return torch.stack([seen[layer] for layer in layers]) if layers else nothing, final
+
+    def _losses(self, rows: Rows, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+        losses = []
+        for part, wanted in zip(rows.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+            logits = self._logits(part)
+            losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
+        return torch.cat(losses)
+
+    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+        """Each row's keys and values end at the same slot of a buffer that is allocated once."""
+        known = max(map(len, prompts)) - 1
+        memory = self._prefill([ids[:-1] for ids in prompts], known, known + steps)
+        padding = torch.tensor([known + 1 - len(ids) for ids in prompts], device=self.device)
+        positions = torch.arange(known + steps, device=self.device) - padding[:, None]
+        slots = count(known)
+
+        def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
+            slot = next(slots)
+            now, past = positions[:, slot, None], positions[:, None, : slot + 1]
+            layout = Layout(past >= 0, now[..., None] - past, self.windows, memory, slot)
+            hooks = {layer: partial(_spare_first_token, change, now) for layer, change in changes.items()}
+            return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
+
+        return step
+
+    def _prefill(self, prompts: Sequence[Ids], end: int, slots: int) -> Memory:
+        """Rows with the same prompt have it computed once."""
+        memory: Memory = {}
+        distinct = list(dict.fromkeys(prompts))
+        for pack, paths in pack_prompts([(ids or (0,), None) for ids in distinct], self.pack_rows):
+            computed: Memory = {}
+            self._run(pack.plan(self.device), {}, computed)
+            path_of = {distinct[index]: path for index, path in paths.items()}
+            rows = [row for row, ids in enumerate(prompts) if ids in path_of]
+            padded = [([0] * end + path_of[prompts[row]])[-end:] if end else [] for row in rows]
+            index = torch.tensor(padded, dtype=torch.long)
+            for layer, (key, value) in computed.items():
+                if layer not in memory:
+                    keys, values = (x.new_zeros(len(prompts), x.shape[1], slots, x.shape[3]) for x in (key, value))
+                    memory[layer] = keys, values
+                for buffer, new in zip(memory[layer], (key, value), strict=True):
+                    buffer[rows, :, :end] = new[0][:, index.to(new.device)].transpose(0, 1)
+        return memory
+
+
+def _grow(plan: Plan, layer: int, h: Rows) -> Rows:
+    """Add the rows that are born at this layer."""
+    old, new = bisect_right(plan.born, layer - 1), bisect_right(plan.born, layer)
+    newborn = h[plan.sources[old:new].to(h.device)]
+    if plan.pushes is not None:
+        newborn = (newborn.float() + plan.pushes[old:new].to(h.device)).to(h.dtype)
+    return torch.cat([h[:old], newborn])
+
+
+def _spare_first_token(change: Change, positions: Int[Tensor, "row 1"], h: Rows) -> Rows:
+    return torch.where(positions.to(h.device) > 0, change(h), h)

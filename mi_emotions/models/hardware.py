@@ -1,0 +1,70 @@
+"""Which device and dtype to use, and the fastest matrix product on each."""
+
+import os
+from typing import TypeVar
+
+import psutil
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mi_emotions.errors import InputError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def pick_device(device: str = "auto") -> torch.device:
+    if device == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Device {device!r} is not available here. Try auto, cpu, cuda or mps.") from error
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 runs in hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "not enough memory", "out of memory")
+    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def linear(
+    x: Float[Tensor, "... inputs"],
+    weight: Float[Tensor, "outputs inputs"],
+    bias: Float[Tensor, " outputs"] | None = None,
+) -> Float[Tensor, "... outputs"]:
+    """`F.linear` without gradients. Torch sends float32 on a CPU to MKL, which is slow on AMD; oneDNN is not."""
+    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Float[Tensor, "... inputs"]) -> Float[Tensor, "... outputs"]:
+        return linear(input, self.weight, self.bias)
+
+
+def with_fast_linears(network: Network) -> Network:
+    """Changes `network` in place."""
+    for module in network.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _Linear
+    return network

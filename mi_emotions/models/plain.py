@@ -1,0 +1,147 @@
+"""Plain hook loops on a TransformerLens model: slow, general, and the reference for the fast paths."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Trace, removing
+from mi_emotions.models.chat import Ids, Prompt
+from mi_emotions.models.directions import hook_name
+
+BATCH_TOKENS = 1024
+
+Stream = Float[Tensor, "row token width"]
+Hook = tuple[int, Callable[[Stream], Stream | None]]
+
+
+def batches_by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
+    """Indices in batches of similar length, each of at most `budget` tokens once padded, or of one prompt."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > budget:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+class Plain:
+    def __init__(self, lens: Any, steering: Changes | None = None) -> None:
+        """`steering` is applied to the last token of every run that `score` makes."""
+        self.lens = lens
+        self.steering = steering or {}
+        self.points = lens.hook_dict
+        self.device = next(lens.parameters()).device
+
+    @torch.no_grad()
+    def logits(self, prompts: Sequence[Ids], hooks: Sequence[Hook] = ()) -> Float[Tensor, "row token vocab"]:
+        """Padding goes on the right, where it shifts no position, and the mask comes from the lengths."""
+        longest = max(map(len, prompts))
+        ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in prompts], device=self.device)
+        mask = _between([(0, len(row)) for row in prompts], longest).long().to(self.device)
+        with removing(
+            self.points[hook_name(layer)].register_forward_hook(lambda _point, _inputs, h, hook=hook: hook(h))
+            for layer, hook in hooks
+        ):
+            return self.lens(ids, attention_mask=mask)
+
+    def trace(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
+    ) -> Iterator[tuple[int, Trace]]:
+        for indices in batches_by_length([len(prompt.ids) for prompt in prompts]):
+            traces = self._trace([prompts[index] for index in indices], layers, losses, changes)
+            yield from zip(indices, traces, strict=True)
+
+    def _trace(self, batch: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes) -> Iterator[Trace]:
+        seen: dict[int, Stream] = {}
+        logits = None
+
+        def keep(layer: int, h: Stream) -> None:
+            seen[layer] = h.to(self.device)
+            if layer == max(layers) and not losses:
+                raise Enough
+
+        where = _between([(p.start, p.stop) for p in batch], max(len(p.ids) for p in batch))
+        hooks: list[Hook] = [(layer, partial(_change_where, where, change)) for layer, change in changes.items()]
+        with suppress(Enough):
+            logits = self.logits([p.ids for p in batch], hooks + [(at, partial(keep, at)) for at in layers])
+        for row, p in enumerate(batch):
+            loss = None
+            if logits is not None:
+                targets = torch.tensor(p.ids[p.start : p.stop], device=logits.device, dtype=torch.long)
+                before = logits[row, p.start - 1 : p.stop - 1].float()
+                loss = torch.nn.functional.cross_entropy(before, targets, reduction="none")
+            residuals = [seen[layer][row, : len(p.ids)] for layer in layers]
+            yield Trace(torch.stack(residuals) if residuals else torch.empty(0, len(p.ids), 0), loss)
+
+    def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
+        scores = []
+        for group in groups:
+            donors: dict[Ids, dict[int, Stream]] = defaultdict(dict)
+            for branch in group:
+                if branch.donor and branch.layer is not None:
+                    donors[branch.donor][branch.layer] = torch.empty(0)
+            for donor, kept in donors.items():
+                self._last_logits(donor, [(layer, partial(kept.__setitem__, layer)) for layer in kept])
+            for branch in group:
+                hooks: list[Hook] = []
+                if branch.layer is not None:
+                    given = donors[branch.donor][branch.layer] if branch.donor else None
+                    hooks = [(branch.layer, partial(_patch, branch, given))]
+                logits = self._last_logits(branch.ids, hooks)
+                scores.append(metric.function(logits if metric.tokens is None else logits[:, metric.tokens]))
+        return torch.cat(scores).cpu()
+
+    def _last_logits(self, ids: Ids, hooks: list[Hook]) -> Float[Tensor, "1 vocab"]:
+        last = _between([(max(len(ids) - 1, 1), len(ids))], len(ids))
+        steering = [(layer, partial(_change_where, last, change)) for layer, change in self.steering.items()]
+        return self.logits([ids], [*steering, *hooks])[:, -1].float()
+
+    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+        """Keeps no cache: every step runs the whole text again."""
+        texts = [list(ids[:-1]) for ids in prompts]
+        rows = torch.arange(len(prompts))
+        first = torch.tensor([len(text) for text in texts])
+
+        def steer(change: Change, h: Stream) -> Stream:
+            h = h.clone()
+            for step in range(len(texts[0]) - int(first[0])):
+                at = first + step
+                h[rows, at] = torch.where((at > 0)[:, None].to(h.device), change(h[rows, at]), h[rows, at])
+            return h
+
+        def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
+            for text, token in zip(texts, newest.tolist(), strict=True):
+                text.append(token)
+            hooks: list[Hook] = [(layer, partial(steer, change)) for layer, change in changes.items()]
+            return self.logits([tuple(text) for text in texts], hooks)[rows, [len(t) - 1 for t in texts]].float()
+
+        return step
+
+
+def _between(spans: Sequence[tuple[int, int]], length: int) -> Bool[Tensor, "row token"]:
+    starts, stops = torch.tensor(spans).T[..., None]
+    return (starts <= torch.arange(length)) & (torch.arange(length) < stops)
+
+
+def _change_where(where: Bool[Tensor, "row token"], change: Change, h: Stream) -> Stream:
+    h = h.clone()
+    h[where] = change(h[where]).to(h.dtype)
+    return h
+
+
+def _patch(branch: Branch, given: Stream | None, h: Stream) -> Stream:
+    h = h.clone()
+    if given is not None:
+        start = branch.start + given.shape[1] - h.shape[1]
+        h[:, branch.start : branch.start + branch.count] = given[:, start : start + branch.count]
+    if branch.push is not None:
+        h[:, -1] = h[:, -1].float() + branch.push.to(h.device)
+    return h

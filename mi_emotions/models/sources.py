@@ -1,0 +1,81 @@
+"""Find a model's files and its revision without loading its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from transformers import AutoConfig, PreTrainedConfig
+
+from mi_emotions.errors import InputError
+from mi_emotions.models.aliases import ALIASES, GATED, full_name, without_home
+from mi_emotions.store import file_digest
+
+MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """The hub id or folder, fit to be written into a result."""
+    revision: str
+    """The hub's commit, or a hash of the folder's files."""
+    folder: Path
+    on_hub: bool
+
+    def config(self) -> PreTrainedConfig:
+        return self._read(AutoConfig, self.folder)
+
+    def pretrained(self, loader: Any, **options: Any) -> Any:
+        """`loader.from_pretrained`, which asks the hub only while files are missing."""
+        if self.on_hub and not self._is_downloaded():
+            return self._read(loader, self.name, revision=self.revision, **options)
+        return self._read(loader, self.folder, **options)
+
+    def _is_downloaded(self) -> bool:
+        shards = list(self.folder.glob("model-*-of-*.safetensors"))
+        all_shards = bool(shards) and len(shards) == int(shards[0].stem.rpartition("-")[2])
+        weights = all_shards or (self.folder / "model.safetensors").exists()
+        return weights and (self.folder / "tokenizer_config.json").exists()
+
+    def _read(self, loader: Any, where: str | Path, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(where, trust_remote_code=False, **options)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(f"Cannot load {self.name}: {str(error).strip().splitlines()[0]}") from error
+
+
+def locate(model: str, revision: str | None = None) -> Source:
+    """Resolve an alias, hub id or folder. A model that is already downloaded needs no network."""
+    name = full_name(model)
+    folder = Path(name).expanduser()
+    if name == model and folder.is_dir():
+        if not (folder / "config.json").exists():
+            raise InputError(f"The folder {model} holds no config.json, so it is not a transformers model.")
+        found = file_digest(*sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES))
+        if revision not in (None, found):
+            raise InputError(f"The files in {model} have revision {found}, not the {revision} asked for.")
+        return Source(without_home(model), found, folder, on_hub=False)
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(config, str):
+            config = hf_hub_download(name, "config.json", revision=revision)
+    except (OSError, ValueError) as error:
+        raise InputError(_why_not(name, error)) from error
+    snapshot = Path(config).parent
+    return Source(name, snapshot.name, snapshot, on_hub=True)
+
+
+def _why_not(name: str, error: Exception) -> str:
+    if isinstance(error, GatedRepoError) or name in (ALIASES[alias] for alias in GATED):
+        ungated = ", ".join(alias for alias in ALIASES if alias not in GATED)
+        return (
+            f"Cannot download {name}, a gated model. Accept its licence at https://huggingface.co/{name}, "
+            f"then log in with `hf auth login`. These need neither: {ungated}."
+        )
+    if name in ALIASES.values():
+        return f"Cannot download {name}: the Hugging Face Hub is out of reach or refused it."
+    doubt = "" if isinstance(error, RepositoryNotFoundError | ValueError) else " within reach"
+    return f"Unknown model {name!r}: not a folder, a hub id{doubt} or an alias ({', '.join(ALIASES)})."
