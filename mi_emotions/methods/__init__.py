@@ -1,0 +1,1 @@
+"""Readouts, the anchor score, geometry, scorers and statistics."""

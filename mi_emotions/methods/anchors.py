@@ -1,0 +1,60 @@
+"""The valence score: mean log-probability of positive anchor words less that of negative ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mi_emotions.errors import InputError
+from mi_emotions.models.backend import Metric
+from mi_emotions.models.chat import Chat
+
+
+@dataclass(frozen=True, eq=False)
+class Anchors:
+    """Several anchor sets on one tokenizer. The softmax's normaliser cancels, so only their logits are needed."""
+
+    names: list[str]
+    words: dict[str, list[int]]
+    """The single-token spellings of each word that has any."""
+    weights: Float[Tensor, "word set"]
+    dropped: dict[str, list[str]]
+    """By set, the words that have none."""
+
+    @classmethod
+    def build(cls, chat: Chat, sets: Mapping[str, tuple[Sequence[str], Sequence[str]]]) -> "Anchors":
+        """A later set that loses a whole side is left out. The first one carries the verdicts, and must not."""
+        spelled = {word: chat.single_tokens(word) for sides in sets.values() for side in sides for word in side}
+        words = {word: tokens for word, tokens in spelled.items() if tokens}
+        dropped = {name: [w for side in sides for w in side if w not in words] for name, sides in sets.items()}
+        columns = {}
+        for name, sides in sets.items():
+            positive, negative = (torch.tensor([word in side for word in words]).float() for side in sides)
+            if positive.any() and negative.any():
+                columns[name] = positive / positive.sum() - negative / negative.sum()
+            elif not columns:
+                raise InputError(
+                    f"Check 'anchors' failed: the set {name!r} needs a word on each side that is a single token, "
+                    f"but these are not: {', '.join(dropped[name])}. Give other anchors in a study file."
+                )
+        return cls(list(columns), words, torch.stack(list(columns.values()), dim=1), dropped)
+
+    @property
+    def metric(self) -> Metric:
+        """Logits to one score for each set."""
+        tokens = tuple(token for spellings in self.words.values() for token in spellings)
+        counts = torch.tensor([len(spellings) for spellings in self.words.values()])
+        other_words = torch.block_diag(*(torch.ones(1, int(count)) for count in counts)).log()
+
+        def score(logits: Float[Tensor, "row spelling"]) -> Float[Tensor, "row set"]:
+            return (logits[:, None] + other_words.to(logits)).logsumexp(-1) @ self.weights.to(logits)
+
+        return Metric(score, tokens)
+
+
+def valence_score(chat: Chat, positive: Sequence[str], negative: Sequence[str]) -> Metric:
+    """The score of one anchor set, as a metric for `Model.patch` and `Model.score`."""
+    metric = Anchors.build(chat, {"given": (positive, negative)}).metric
+    return Metric(lambda logits: metric.function(logits)[:, 0], metric.tokens)

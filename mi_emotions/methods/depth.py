@@ -1,0 +1,58 @@
+"""At what depth patching takes effect, and whether that differs between good news and bad."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy import stats
+
+from mi_emotions.methods import statistics
+from mi_emotions.methods.statistics import Estimate, Outcome
+
+MIN_TRIPLES = 10
+EARLY = (0.14, 0.27)
+"""The share of depth at which the paper finds bad news."""
+
+Effects = Float[np.ndarray, "triple condition layer"]
+Gaps = Float[np.ndarray, "triple condition"]
+"""Condition 0 is good news and 1 is bad."""
+
+
+def half_recovery(effects: Effects, gaps: Gaps) -> Gaps:
+    """The interpolated layer at which patching first recovers half of the gap.
+
+    After the last block it recovers all of it by construction, which closes every curve."""
+    curve = np.concatenate([effects / gaps[..., None], np.ones_like(gaps)[..., None]], axis=-1)
+    after = (curve >= 0.5).argmax(-1)[..., None]
+    high, low = (np.take_along_axis(curve, at, -1) for at in (after, np.maximum(after - 1, 0)))
+    return (after - np.divide(high - 0.5, high - low, out=np.zeros_like(high), where=after > 0))[..., 0]
+
+
+@dataclass(frozen=True)
+class Depths:
+    """As shares of the model's depth."""
+
+    triples: int
+    good: Estimate
+    bad: Estimate
+    difference: Estimate
+    """Good less bad: positive if bad news comes first."""
+    p: float | None
+    earlier: Outcome
+    early: Outcome
+
+
+def large_enough(gaps: Gaps, min_gap: float) -> np.ndarray:
+    return (np.abs(gaps) >= min_gap).all(-1)
+
+
+def compare_depths(effects: Effects, gaps: Gaps, min_gap: float, seed: int) -> Depths:
+    """Negating the score negates effects and gaps alike, and so changes nothing here."""
+    kept = large_enough(gaps, min_gap)
+    good, bad = (half_recovery(effects[kept], gaps[kept]) / effects.shape[-1]).T
+    of_good, of_bad, difference = (statistics.mean(values, seed) for values in (good, bad, good - bad))
+    p = statistics.test(stats.wilcoxon, good, bad, alternative="greater")[1]
+    if len(good) < MIN_TRIPLES:
+        return Depths(len(good), of_good, of_bad, difference, p, "inconclusive", "inconclusive")
+    earlier = difference.positive(matters=1 / effects.shape[-1])
+    return Depths(len(good), of_good, of_bad, difference, p, earlier, of_bad.within(0, EARLY[1]))

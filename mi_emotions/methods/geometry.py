@@ -1,0 +1,190 @@
+"""From readouts to emotion vectors, and from those to principal and fitted axes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mi_emotions.methods.axes import Axes, Site
+from mi_emotions.methods.outliers import dimension_weights
+from mi_emotions.models.hardware import linear
+
+POLES = {"valence": ("happy", "sad"), "arousal": ("excited", "calm")}
+MIN_RATED = 5
+"""Two axes and an offset are fitted with one emotion left out, so fewer ratings would prove nothing."""
+SHRINKAGE = 10.0
+"""How far the stories' scatter is shrunk towards a sphere, in mean variances, when fitted axes read a text."""
+
+
+@dataclass(frozen=True, eq=False)
+class Emotions:
+    names: tuple[str, ...]
+    ratings: Float[np.ndarray, "emotion 2"]
+    """NaN for an emotion that has none."""
+
+    @classmethod
+    def build(cls, names: Sequence[str], ratings: Mapping[str, tuple[float, float]]) -> "Emotions":
+        return cls(tuple(names), np.array([ratings.get(name, (np.nan, np.nan)) for name in names]))
+
+    @cached_property
+    def rated(self) -> Bool[np.ndarray, " emotion"]:
+        """All false where the ratings are too few, or too alike, to span a plane."""
+        rated = ~np.isnan(self.ratings[:, 0])
+        enough = rated.sum() >= MIN_RATED and np.linalg.matrix_rank(np.cov(self.ratings[rated].T), 1e-6) == 2
+        return rated & enough
+
+    @cached_property
+    def poles(self) -> dict[str, tuple[int, int]]:
+        """The emotions at the two ends of each axis: the study's, or else the highest and lowest rated."""
+        poles = {}
+        for axis, (label, (high, low)) in enumerate(POLES.items()):
+            if high in self.names and low in self.names:
+                poles[label] = self.names.index(high), self.names.index(low)
+            elif self.rated.any():
+                poles[label] = (
+                    int(np.nanargmax(self.ratings[:, axis])),
+                    int(np.nanargmin(self.ratings[:, axis])),
+                )
+        return poles
+
+    def index(self, labels: Sequence[str]) -> Int[np.ndarray, " story"]:
+        """−1 for a label that is not an emotion."""
+        number = {name: at for at, name in enumerate(self.names)}
+        return np.array([number.get(label, -1) for label in labels])
+
+
+def group_means(
+    x: Float[Tensor, "row width"], groups: Int[np.ndarray, " row"], count: int
+) -> Float[Tensor, "group width"]:
+    index = torch.from_numpy(groups)
+    return x.new_zeros(count, x.shape[1]).index_add(0, index, x) / torch.bincount(index, minlength=count)[:, None]
+
+
+def name_components(
+    coordinates: Float[np.ndarray, "... emotion component"], poles: Mapping[str, tuple[int, int]]
+) -> Float[np.ndarray, "... component 2"]:
+    """A signed selection of two components: for each axis in turn, the one left that best parts its poles.
+    An axis without poles takes the largest component left."""
+    selection = np.zeros((*coordinates.shape[:-2], coordinates.shape[-1], 2))
+    for axis, label in sorted(enumerate(POLES), key=lambda item: item[1] not in poles):
+        gap = np.ones_like(selection[..., 0])
+        if label in poles:
+            gap = coordinates[..., poles[label][0], :] - coordinates[..., poles[label][1], :]
+        best = np.where(selection.any(-1), -1, np.abs(gap)).argmax(-1)[..., None]
+        np.put_along_axis(selection[..., axis], best, np.where(np.take_along_axis(gap, best, -1) < 0, -1, 1), -1)
+    return selection
+
+
+class Cloud:
+    """The stories that axes are fitted on, at one site."""
+
+    def __init__(
+        self,
+        x: Float[Tensor, "story width"],
+        labels: Int[np.ndarray, " story"],
+        emotions: Emotions,
+        rescale: bool = True,
+        neutral: Float[Tensor, " width"] | None = None,
+    ) -> None:
+        x, self.labels, self.emotions = x[labels >= 0], labels[labels >= 0], emotions
+        means = group_means(x, self.labels, len(emotions.names))
+        self.centre = means.mean(0)
+        self.metric = dimension_weights(x.std(0)) if rescale else torch.ones_like(self.centre)
+        self.x = x - self.centre
+        if neutral is not None:
+            away = normalize(neutral - self.centre, dim=0)
+            self.x = self.x - torch.outer(self.x @ away, away)
+        self.vectors = group_means(self.x, self.labels, len(emotions.names))
+
+    @cached_property
+    def _svd(self) -> tuple[Tensor, Tensor]:
+        _, values, components = torch.linalg.svd(self.vectors * self.metric, full_matrices=False)
+        return values, components
+
+    @property
+    def variance_explained(self) -> Float[Tensor, " component"]:
+        return self._svd[0].square() / self._svd[0].square().sum().clamp(min=1e-30)
+
+    def components(self, top: int) -> Float[Tensor, "component width"]:
+        """Principal components of the emotion vectors, as unit directions on raw activations."""
+        return normalize(self._svd[1][: min(top, len(self.vectors) - 1)] * self.metric, dim=-1)
+
+    def coordinates(self, x: Float[Tensor, "story width"], top: int) -> Float[np.ndarray, "story component"]:
+        return ((x - self.centre) @ self.components(top).T).double().numpy()
+
+    def own_coordinates(self, top: int) -> Float[np.ndarray, "emotion component"]:
+        return (self.vectors @ self.components(top).T).double().numpy()
+
+    def accuracy(
+        self, x: Float[Tensor, "story width"], labels: Int[np.ndarray, " story"]
+    ) -> Bool[np.ndarray, " story"]:
+        """Whether each story is nearest, by cosine, to its own emotion's vector."""
+        nearness = ((x - self.centre) * self.metric) @ normalize(self.vectors * self.metric, dim=-1).T
+        return nearness.argmax(-1).numpy() == labels
+
+    def principal(self, site: Site, top: int) -> Axes:
+        selection = name_components(self.own_coordinates(top), self.emotions.poles)
+        directions = torch.from_numpy(selection).float().T @ self.components(top)
+        first, second = (
+            label if label in self.emotions.poles else f"pc{np.abs(selection[:, axis]).argmax() + 1}"
+            for axis, label in enumerate(POLES)
+        )
+        weights = directions / self._sigma(directions).clamp(min=1e-30)[:, None]
+        return self._axes(site, (first, second), "sigma", directions, weights, torch.zeros(2))
+
+    def fitted(self, site: Site) -> Axes:
+        directions, weights, offset = self._regress(self.emotions.rated)
+        return self._axes(site, ("valence", "arousal"), "rating", directions, weights, offset)
+
+    def left_out_scores(
+        self, x: Float[Tensor, "story width"], labels: Int[np.ndarray, " story"]
+    ) -> Float[np.ndarray, "story 2"]:
+        """Each story's ratings, from axes that were fitted with no story of its emotion. NaN if it is unrated."""
+        scores = np.full((len(x), 2), np.nan)
+        rated = np.flatnonzero(self.emotions.rated)
+        for fold in np.array_split(rated, min(len(rated), 12)):
+            _, weights, offset = self._regress(self.emotions.rated & ~np.isin(np.arange(len(self.vectors)), fold))
+            scores[np.isin(labels, fold)] = ((x[np.isin(labels, fold)] - self.centre) @ weights.T + offset).numpy()
+        return scores
+
+    def _regress(self, used: Bool[np.ndarray, " emotion"]) -> tuple[Tensor, Tensor, Tensor]:
+        """Regress the emotion vectors on the ratings: the two slopes are the directions. Reading discounts the ways
+        in which stories of one emotion differ, and a 2 × 2 calibration turns its projections into ratings."""
+        ratings = torch.from_numpy(self.emotions.ratings[used]).float()
+        vectors = self.vectors[used]
+        centred, targets = (vectors - vectors.mean(0)) * self.metric, ratings - ratings.mean(0)
+        slopes = torch.linalg.pinv(targets) @ centred
+        readers = self._whitened(slopes, used[self.labels])
+        weights = (torch.linalg.pinv(centred @ readers.T) @ targets).T @ readers * self.metric
+        return normalize(slopes * self.metric, dim=-1), weights, ratings.mean(0) - weights @ vectors.mean(0)
+
+    def _whitened(
+        self, slopes: Float[Tensor, "2 width"], stories: Bool[np.ndarray, " story"]
+    ) -> Float[Tensor, "2 width"]:
+        """`slopes` times the inverse of the shrunk scatter, solved in whichever space is smaller."""
+        scatter = ((self.x - self.vectors[self.labels]) * self.metric)[stories]
+        scatter = scatter / (SHRINKAGE * scatter.square().sum() / scatter.shape[1]).sqrt().clamp(min=1e-30)
+        rows, width = scatter.shape
+        if width <= rows:
+            return torch.linalg.solve(torch.eye(width) + linear(scatter.T, scatter.T), slopes.T).T
+        return slopes - torch.linalg.solve(torch.eye(rows) + linear(scatter, scatter), scatter @ slopes.T).T @ scatter
+
+    def _sigma(self, directions: Float[Tensor, "2 width"]) -> Float[Tensor, "2"]:
+        return (self.vectors @ directions.T).std(0)
+
+    def _axes(
+        self,
+        site: Site,
+        labels: tuple[str, str],
+        unit: str,
+        directions: Tensor,
+        weights: Tensor,
+        offset: Tensor,
+    ) -> Axes:
+        parts = directions, self._sigma(directions), self.centre, self.vectors, self.metric, weights, offset
+        return Axes(site, labels, unit, self.emotions.names, *parts)

@@ -1,0 +1,56 @@
+"""Pool a text's residual stream into one vector a layer, and keep those vectors in the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mi_emotions.errors import CheckError
+from mi_emotions.methods.outliers import token_mean
+from mi_emotions.models.chat import Prompt
+from mi_emotions.models.model import Model
+from mi_emotions.store import Store, Tensors, chunks, gather
+
+SHARD_PROMPTS = 52
+
+Pooled = Float[Tensor, "prompt layer width"]
+
+
+def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> tuple[Pooled, Pooled]:
+    """The mean over the text's own tokens, and the prompt's last token, from one forward pass."""
+    means, lasts = torch.empty(2, len(prompts), len(layers), model.width, device=model.device)
+    for index, trace in model.trace(prompts, layers):
+        prompt = prompts[index]
+        means[index] = token_mean(trace.residuals[:, prompt.start : prompt.stop].float())
+        lasts[index] = trace.residuals[:, -1]
+    return require_finite(means.cpu()), require_finite(lasts.cpu())
+
+
+def require_finite(activations: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    if not activations.isfinite().all():
+        raise CheckError("Check 'finite' failed: the activations overflow. Use dtype bfloat16 or float32.")
+    return activations
+
+
+@dataclass(frozen=True)
+class Readouts:
+    """Stored readouts, opened one layer at a time so that memory does not grow with depth times stories."""
+
+    shards: list[Path]
+
+    def mean(self, layer: int) -> Float[Tensor, "prompt width"]:
+        return gather(self.shards, f"mean.{layer}")
+
+    def last(self, layer: int) -> Float[Tensor, "prompt width"]:
+        return gather(self.shards, f"last.{layer}")
+
+
+def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -> Readouts:
+    def compute(shard: Sequence[Prompt]) -> Tensors:
+        pooled = dict(zip(("mean", "last"), pool(model, shard, range(model.n_layers)), strict=True))
+        return {f"{name}.{layer}": x[:, layer] for name, x in pooled.items() for layer in range(model.n_layers)}
+
+    return Readouts(store.map("readouts", model.key(), chunks(prompts, SHARD_PROMPTS), compute, label))
