@@ -1,0 +1,1 @@
+"""Sparse autoencoders: training, quality, feature statistics and publishing."""
