@@ -1,0 +1,109 @@
+"""Triples and anchors on one model: the runs that the flip test, patching and steering share."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from mi_emotions.experiments.settings import Study
+from mi_emotions.methods.anchors import Anchors
+from mi_emotions.methods.readouts import require_finite
+from mi_emotions.models.chat import Prompt
+from mi_emotions.models.model import Model
+from mi_emotions.models.patching import Positions
+from mi_emotions.store import Store, Tensors, chunks, gather, read_tensor
+
+CONDITIONS = ("good", "bad")
+SHARD_TRIPLES = 18
+
+Prompts = tuple[Prompt, Prompt, Prompt]
+"""Good, bad, neutral."""
+
+
+class Contrast:
+    def __init__(self, model: Model, study: Study, store: Store) -> None:
+        self.model, self.store, self.triples = model, store, study.triple_rows()
+        self.anchors = Anchors.build(model.chat, study.anchor_words())
+        self.key = model.key(), self.anchors
+        say = model.chat.prompt
+        system = study.system_prompt
+        self.prompts: list[Prompts] = [
+            (say(t.good, system), say(t.bad, system), say(t.neutral, system)) for t in self.triples
+        ]
+
+    def gaps(self) -> Float[np.ndarray, "triple condition set"]:
+        def compute(shard: Sequence[Prompts]) -> Tensors:
+            scores = self.model.score([prompt for triple in shard for prompt in triple], self.anchors.metric)
+            scores = require_finite(scores).unflatten(0, (-1, 3))
+            return {"gaps": scores[:, :2] - scores[:, 2:]}
+
+        shards = self.store.map("gaps", self.key, chunks(self.prompts, SHARD_TRIPLES), compute, "Scoring triples")
+        return gather(shards, "gaps").double().numpy()
+
+    def _sweep(self, shard: Sequence[Prompts], positions: Positions) -> Tensors:
+        clean = [prompt for triple in shard for prompt in triple[:2]]
+        swept = self.model.patch(
+            clean, [triple[2] for triple in shard for _ in CONDITIONS], self.anchors.metric, positions
+        )
+        return {
+            "gaps": require_finite(swept.gaps).unflatten(0, (-1, 2)),
+            "effects": swept.effects.unflatten(0, (-1, 2)),
+        }
+
+    def last_token(
+        self,
+    ) -> tuple[Float[np.ndarray, "triple condition layer set"], Float[np.ndarray, "triple condition set"]]:
+        """Effects and gaps."""
+        jobs = chunks(self.prompts, SHARD_TRIPLES)
+        shards = self.store.map(
+            "last-token", self.key, jobs, lambda shard: self._sweep(shard, "last"), "Patching the last token"
+        )
+        return gather(shards, "effects").double().numpy(), gather(shards, "gaps").double().numpy()
+
+    def grids(
+        self, triples: Sequence[int]
+    ) -> list[tuple[Float[np.ndarray, "condition layer position"], Float[np.ndarray, "condition layer"]]]:
+        """For each triple, on the first anchor set: the effects of each position in turn, and of all at once."""
+
+        def compute(triple: Prompts) -> Tensors:
+            return {mode: self._sweep([triple], mode)["effects"][0, ..., 0] for mode in ("each", "all")}
+
+        shards = self.store.map(
+            "grid", self.key, [self.prompts[at] for at in triples], compute, "Patching each position"
+        )
+        return [
+            (read_tensor(shard, "each").double().numpy(), read_tensor(shard, "all").double().numpy())
+            for shard in shards
+        ]
+
+    def table(self, **columns: Float[np.ndarray, "triple condition"]) -> pd.DataFrame:
+        index = pd.MultiIndex.from_product([range(len(self.triples)), CONDITIONS], names=["triple", "condition"])
+        return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index).reset_index()
+
+    def triple_table(self) -> pd.DataFrame:
+        rows: list[dict[str, Any]] = [
+            {"triple": at, **asdict(t), "domain": t.domain or ""} for at, t in enumerate(self.triples)
+        ]
+        return pd.DataFrame(rows)
+
+    def notes(self) -> list[str]:
+        notes = []
+        for name, words in self.anchors.dropped.items():
+            if words:
+                lost = "" if name in self.anchors.names else " That leaves one side empty, so the set is left out."
+                notes.append(
+                    f"Anchors dropped from {name}, since no spelling is a single token: {', '.join(words)}.{lost}"
+                )
+        if self.model.dtype != torch.float32:
+            sample = [prompt for triple in self.prompts[:4] for prompt in triple]
+            alone = torch.cat([self.model.score([prompt], self.anchors.metric) for prompt in sample])
+            rounding = float((alone - self.model.score(sample, self.anchors.metric)).abs().max())
+            notes.append(
+                f"Run in {self.model.dtype}, not float32. Batching alone moves a score by up to {rounding:.2g} nats, "
+                "and rounding can choose the top layer."
+            )
+        return notes

@@ -1,0 +1,273 @@
+"""Which sparse features carry the emotions? The study's nine analyses, and controls beside them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from sklearn.decomposition import PCA
+from sklearn.manifold import TSNE
+from sklearn.metrics.pairwise import cosine_similarity
+
+from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.circumplex import Circumplex, circumplex
+from mi_emotions.experiments.results import Result, Verdict, make_record
+from mi_emotions.experiments.settings import Study
+from mi_emotions.experiments.stories import get_stories
+from mi_emotions.experiments.train_sae import StoryTokens, TrainedSae, quality_verdict, train_sae
+from mi_emotions.methods import statistics
+from mi_emotions.methods.geometry import Emotions
+from mi_emotions.methods.plane import Design
+from mi_emotions.methods.statistics import Outcome, show_p
+from mi_emotions.models.model import Model
+from mi_emotions.sae import selectivity
+from mi_emotions.sae.dictionary import Dictionary, load_sae
+from mi_emotions.sae.selectivity import CONFIRMED_AUROC, ByEmotion, Selection, Selectivity
+from mi_emotions.sae.tokens import Moments
+from mi_emotions.store import Store
+
+BROWSED = 3
+"""Features shown for each emotion, and passages for each feature."""
+PASSAGE_TOKENS = 16
+"""On each side of the peak."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Features(Result):
+    experiment = "features"
+
+    best: pd.DataFrame
+    """Each emotion's features by AUROC, with the test topics' verdict on each."""
+    emotions: pd.DataFrame
+    pairs: pd.DataFrame
+    signatures: pd.DataFrame
+    """The study's signature features, with their peak for every emotion."""
+    latents: pd.DataFrame
+    passages: pd.DataFrame
+
+
+@dataclass(frozen=True, eq=False)
+class _Summary:
+    """Of each story's tokens."""
+
+    tokens: Float[np.ndarray, " story"]
+    raw: Float[np.ndarray, "story width"]
+    means: Float[np.ndarray, "story latent"]
+    peaks: Float[np.ndarray, "story latent"]
+    active: Float[np.ndarray, " story"]
+    error: Float[np.ndarray, " story"]
+
+    @classmethod
+    def of(cls, stories: StoryTokens, dictionary: Dictionary) -> "_Summary":
+        rows = {}
+        for at, h, _ in stories.by_story():
+            h = h if len(h) else torch.zeros(1, h.shape[1])
+            z = dictionary.encode(h)
+            error = (dictionary.reconstruct(h) - h).square().mean()
+            rows[at] = (
+                torch.tensor(float(len(h))),
+                h.mean(0),
+                z.mean(0),
+                z.amax(0),
+                (z > 0).sum(1).float().mean(),
+                error,
+            )
+        return cls(*(torch.stack(column).numpy() for column in zip(*(rows[at] for at in sorted(rows)), strict=True)))
+
+    def by_emotion(self, values: np.ndarray, design: Design, rows: np.ndarray | bool = True) -> np.ndarray:
+        """The mean over each emotion's tokens."""
+        weights = (design.labels == np.arange(len(design.emotions.names))[:, None]) * self.tokens * rows
+        return (weights / weights.sum(1, keepdims=True)) @ values
+
+
+def features(
+    model: Any,
+    study: Study | None = None,
+    *,
+    sae: Any = None,
+    plane: Circumplex | None = None,
+    store: Store | str | Path | None = None,
+    **options: Any,
+) -> Features:
+    """`sae` is a `TrainedSae`, or any SAELens SAE for the model: live, a folder or `release:id`. With none, one is
+    trained. `options` change the study: any top-level setting, or any of its `features` section."""
+    study = (study or Study()).updated("features", sae=str(sae) if isinstance(sae, str | Path) else None, **options)
+    model, store = begin(model, store)
+    sae = sae or study.features.sae or train_sae(model, study, store=store)
+    dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id)
+    plane = plane or circumplex(model, study, store=store)
+    model.id.require_same(plane.record.model, "This circumplex")
+
+    told = get_stories(model, study, store)
+    emotions = Emotions.build(study.emotion_names(), {})
+    design = Design(emotions, emotions.index([story.emotion for story in told.stories]), told.split, seed=study.seed)
+    stories = StoryTokens(model, told, dictionary.layer, store)
+    summary = _Summary.of(stories, dictionary)
+    peaks = selectivity.peaks_by_emotion(summary.peaks, design.labels, len(emotions.names))
+    selective = Selectivity(summary.means, summary.peaks, design, study.features.top)
+    selection, counts = selective.select(design.labels), selective.against_shuffles()
+
+    figures: dict[str, Any] = {
+        "layer": dictionary.layer,
+        "width": dictionary.width,
+        "counts": counts,
+        "picked": selection.latents.size,
+    }
+    verdicts = _verdicts(counts, design, selection)
+    if not isinstance(sae, TrainedSae):
+        figures["quality"] = stories.grade(dictionary, Moments.of(stories.parts["train"]), study.seed)
+        verdicts["quality"] = quality_verdict(figures["quality"], told.split.in_sample)
+    return Features(
+        make_record("features", model, study, figures, verdicts, told.notes),
+        best=_best(model, dictionary, plane, selection, emotions),
+        emotions=_emotion_table(summary, peaks, design, dictionary, selection),
+        pairs=_pairs(summary, peaks, design),
+        signatures=_signatures(peaks, emotions, study.features.top),
+        latents=_latents(peaks, emotions),
+        passages=_passages(model, dictionary, stories, summary, np.unique(selection.latents[:, :BROWSED])),
+    )
+
+
+def _verdicts(counts: dict[str, dict[str, Any]], design: Design, selection: Selection) -> dict[str, Verdict]:
+    def outcome(name: str, also: bool = True) -> Outcome:
+        passed = counts[name]["p"] < statistics.ALPHA and also
+        return "inconclusive" if design.split.in_sample else "holds" if passed else "does not hold"
+
+    emotions, again, confirmed = len(design.emotions.names), counts["exclusive_again"], counts["confirmed"]
+    covered = counts["emotions_with_exclusive_again"]["count"]
+    return {
+        "exclusive": Verdict(
+            claim="The study's claim: each emotion has features that fire for it alone",
+            verdict=outcome("exclusive_again", covered == emotions),
+            evidence=f"{counts['exclusive']['count']} features fire for one emotion only (shuffled labels: "
+            f"{counts['exclusive']['shuffled']:.0f}). "
+            f"{again['count']} do so on both seen and unseen topics ({show_p(again['p'])}), covering {covered} of "
+            f"{emotions} emotions.",
+            rule="Holds if every emotion has a feature that is exclusive to it on both seen and test topics, and "
+            "such features outnumber those of shuffled labels at p < 0.05.",
+        ),
+        "selective": Verdict(
+            claim="Some features are selective for an emotion",
+            verdict=outcome("confirmed"),
+            evidence=f"{confirmed['count']} of the {selection.latents.size} features picked reach AUROC "
+            f"{CONFIRMED_AUROC} on unseen topics, "
+            f"against {confirmed['shuffled']:.1f} with shuffled labels ({show_p(confirmed['p'])}).",
+            rule="Holds if confirmed features outnumber those of shuffled labels at p < 0.05.",
+        ),
+    }
+
+
+def _best(
+    model: Model, dictionary: Dictionary, plane: Circumplex, selection: Selection, emotions: Emotions
+) -> pd.DataFrame:
+    rows = pd.MultiIndex.from_product(
+        [emotions.names, range(1, selection.latents.shape[1] + 1)], names=["emotion", "rank"]
+    )
+    columns = {
+        "feature": selection.latents,
+        "auroc": selection.auroc,
+        "test_auroc": selection.test_auroc,
+        "confirmed": selection.confirmed,
+    }
+    table = pd.DataFrame({name: values.ravel() for name, values in columns.items()}, rows).reset_index()
+    written = torch.nn.functional.normalize(
+        dictionary.sae.W_dec.detach()[selection.latents.ravel()].float().cpu(), dim=-1
+    )
+    axes = plane.axes_at(dictionary.layer, "story")
+    table[[f"{label}_cosine" for label in axes.labels]] = (written @ axes.directions.T).numpy()
+    return table.assign(
+        promotes=[" | ".join(token.strip() for token in tokens) for tokens in model.promoted(written, 6)]
+    )
+
+
+def _emotion_table(
+    summary: _Summary, peaks: ByEmotion, design: Design, dictionary: Dictionary, selection: Selection
+) -> pd.DataFrame:
+    latent_means = summary.by_emotion(summary.means, design)
+    only = selectivity.exclusive(peaks)
+    table = pd.DataFrame(
+        {
+            "emotion": design.emotions.names,
+            "l0_of_mean": (dictionary.encode(torch.from_numpy(summary.by_emotion(summary.raw, design)).float()) > 0)
+            .sum(1)
+            .numpy(),
+            "l0_per_token": summary.by_emotion(summary.active, design),
+            "exclusive": only.sum(1),
+            "shared": ((peaks > 0) & ~only).sum(1),
+            "confirmed": selection.confirmed.sum(1),
+            "mse_train": summary.by_emotion(summary.error, design, design.rows("train")),
+            "mse_test": summary.by_emotion(summary.error, design, design.rows("test")),
+        }
+    )
+    table[["pca_1", "pca_2"]] = PCA(2, svd_solver="full").fit_transform(latent_means)
+    tsne = TSNE(perplexity=min(30, (len(table) - 1) / 3), init="random", method="exact", random_state=design.seed)
+    table[["tsne_1", "tsne_2"]] = tsne.fit_transform(latent_means)
+    return table
+
+
+def _pairs(summary: _Summary, peaks: ByEmotion, design: Design) -> pd.DataFrame:
+    raw, latent = summary.by_emotion(summary.raw, design), summary.by_emotion(summary.means, design)
+    fires = (peaks > 0).astype(np.float32)
+    shared = (fires @ fires.T).astype(int)
+    columns = {
+        "raw": cosine_similarity(raw - raw.mean(0)),
+        "latent": cosine_similarity(latent),
+        "latent_centred": cosine_similarity(latent - latent.mean(0)),
+        "exclusive": np.stack([_exclusive_similarity(at, latent, peaks > 0) for at in range(len(latent))]),
+        "shared": shared,
+        "unique": shared.diagonal()[:, None] - shared,
+    }
+    pairs = pd.MultiIndex.from_product([design.emotions.names] * 2, names=["emotion", "other"])
+    return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, pairs).reset_index()
+
+
+def _exclusive_similarity(at: int, latent: ByEmotion, fires: np.ndarray) -> Float[np.ndarray, " emotion"]:
+    """The study's cosine over the features that fire for just one of the two, with itself taken as 1."""
+    one_only = fires != fires[at]
+    mine, theirs = latent[at] * one_only, latent * one_only
+    lengths = np.linalg.norm(mine, axis=1) * np.linalg.norm(theirs, axis=1)
+    return np.where(np.arange(len(latent)) == at, 1, (mine * theirs).sum(1) / np.maximum(lengths, 1e-30))
+
+
+def _signatures(peaks: ByEmotion, emotions: Emotions, top: int) -> pd.DataFrame:
+    rows = []
+    for name, own, marked in zip(emotions.names, peaks, selectivity.signature(peaks), strict=True):
+        for rank, feature in enumerate(sorted(np.flatnonzero(marked), key=lambda at: -own[at])[:top], 1):  # noqa: B023
+            rows += [
+                (name, rank, feature, other, peak)
+                for other, peak in zip(emotions.names, peaks[:, feature], strict=True)
+            ]
+    return pd.DataFrame(rows, columns=["emotion", "rank", "feature", "in_emotion", "peak"])
+
+
+def _latents(peaks: ByEmotion, emotions: Emotions) -> pd.DataFrame:
+    """One row for each emotion and feature that fires in it."""
+    emotion, feature = np.nonzero(peaks > 0)
+    columns = {
+        "feature": feature,
+        "peak": peaks[emotion, feature],
+        "exclusive": selectivity.exclusive(peaks)[emotion, feature],
+    }
+    return pd.DataFrame({"emotion": np.array(emotions.names)[emotion], **columns})
+
+
+def _passages(
+    model: Model, dictionary: Dictionary, stories: StoryTokens, summary: _Summary, shown: np.ndarray
+) -> pd.DataFrame:
+    best_stories = np.argsort(-summary.peaks[:, shown], axis=0, kind="stable")[:BROWSED]
+    rows = []
+    for story, h, positions in stories.by_story():
+        for rank, column in zip(*np.nonzero(best_stories == story), strict=True):
+            prompt, feature = stories.prompts[story], shown[column]
+            activations = torch.zeros(len(prompt.ids)).index_copy(0, positions, dictionary.encode(h)[:, feature])
+            peak, pieces = int(activations.argmax()), list(model.chat.pieces(prompt.ids))
+            window = range(max(prompt.start, peak - PASSAGE_TOKENS), min(prompt.stop, peak + PASSAGE_TOKENS))
+            rows += [
+                (feature, rank + 1, stories.told.stories[story].emotion, pieces[at], float(activations[at]))
+                for at in window
+            ]
+    table = pd.DataFrame(rows, columns=["feature", "passage", "emotion", "token", "activation"])
+    return table.sort_values(["feature", "passage"], kind="stable", ignore_index=True)

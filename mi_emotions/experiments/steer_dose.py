@@ -1,0 +1,241 @@
+"""The dose-response curve of our own axes, out to where fluency breaks, beside random directions and just asking."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.nn.functional import normalize
+
+from mi_emotions.errors import InputError
+from mi_emotions.experiments.circumplex import Circumplex
+from mi_emotions.experiments.results import Verdict
+from mi_emotions.experiments.trials import AXES, Trial, Trials
+from mi_emotions.methods import statistics
+from mi_emotions.methods.statistics import Estimate
+from mi_emotions.models.directions import Direction, Edit
+
+FLUENCY_LIMIT = 1.5
+RANDOM_DIRECTIONS = 3
+TUNING_EVERY = 4
+REQUESTS = {
+    "valence": {-1: "Make it very unpleasant and miserable.", 1: "Make it very pleasant and happy."},
+    "arousal": {-1: "Make it very calm and sleepy.", 1: "Make it very intense and agitated."},
+}
+
+Prompts = Sequence[tuple[int, str]]
+"""Each with its seed, which is the same under every condition."""
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    direction: Direction
+    usable: list[float]
+    """The strengths that stayed fluent on the tuning prompts."""
+    tried: list[float]
+    """Those, and the first on each side that did not."""
+
+
+def steer_dose(
+    runner: Trials, plane: Circumplex
+) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """Figures, verdicts, the tuning stories, the reported ones and their means by condition."""
+    study = runner.study
+    prompts = list(enumerate(dict.fromkeys(study.story_prompts()), study.seed * 100_000))
+    tuning, reported = (
+        prompts[::TUNING_EVERY],
+        [prompt for at, prompt in enumerate(prompts) if at % TUNING_EVERY],
+    )
+    if not reported:
+        raise InputError("Steering needs at least two different story prompts: one to choose on, and one to report.")
+    tuned, choices = _tune(runner, plane, tuning)
+
+    trials = [trial for axis, choice in choices.items() for trial in _conditions(runner, axis, choice, reported)]
+    stories = _written(runner, trials, "Writing steered stories")
+    for axis in AXES:
+        scored = (stories["axis"] == axis) | (stories["condition"] != "random")
+        masked = (stories["axis"] == axis) & stories["condition"].isin(["baseline", "steer"])
+        stories.loc[scored, axis] = runner.score(axis, list(stories.loc[scored, "text"]))
+        stories.loc[masked, f"{axis}_masked"] = runner.score(axis, list(stories.loc[masked, "text"]), masked=True)
+    figures = {
+        axis: _figures(stories[stories["axis"] == axis], axis, choice, study.seed) for axis, choice in choices.items()
+    }
+    verdicts = {axis: _verdict(axis, found) for axis, found in figures.items()}
+    return figures, verdicts, tuned, stories, _means(stories, study.seed)
+
+
+def _written(runner: Trials, trials: Sequence[Trial], label: str) -> pd.DataFrame:
+    stories, replies = runner.write(trials, label)
+    return stories.assign(perplexity=runner.perplexity(replies))
+
+
+def _ratios(stories: Any, baseline: Any) -> tuple[float, float]:
+    """Perplexity's geometric mean and repetition's mean, as multiples of the baseline's."""
+    perplexity = np.exp(np.log(stories["perplexity"]).mean() - np.log(baseline["perplexity"]).mean())
+    return perplexity, max(stories["repetition"].mean(), 0.01) / max(baseline["repetition"].mean(), 0.01)
+
+
+def _is_fluent(stories: Any, baseline: Any) -> bool:
+    """Replies that dwindle to a few words have low perplexity and no repetition, so length counts too."""
+    long_enough = stories["tokens"].mean() >= baseline["tokens"].mean() / 2
+    return long_enough and all(ratio < FLUENCY_LIMIT for ratio in _ratios(stories, baseline))
+
+
+def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataFrame, dict[str, Choice]]:
+    """At each candidate layer, raise the strength on each side until fluency breaks. Then take, for each axis, the
+    layer at which the score follows strength best over what stayed fluent."""
+    settings, n_layers, reading = runner.study.steering, runner.model.n_layers, plane.figures["chosen_layer"]
+    layers = (
+        sorted({max(reading - round(n_layers * share), 0) for share in (0, 0.1, 0.2)})
+        if settings.layer is None
+        else [settings.layer]
+    )
+    directions = {
+        (axis, f"layer {layer}"): plane.axes_at(layer).axis(axis)
+        for layer in layers
+        for axis in AXES
+        if axis in plane.axes_at(layer).labels
+    }
+    baseline = _written(runner, [Trial("", "baseline", 0, prompt, seed) for seed, prompt in prompts], "").assign(
+        fluent=True
+    )
+    waves, rising = [], [(*name, sign) for name in directions for sign in (-1, 1)]
+    for size in sorted(set(settings.strengths)):
+        edits = {(axis, name, sign): Edit(directions[axis, name], sign * size) for axis, name, sign in rising}
+        trials = [
+            Trial(axis, "steer", edit.strength, prompt, seed, edit, name)
+            for (axis, name, _), edit in edits.items()
+            for seed, prompt in prompts
+        ]
+        wave = _written(runner, trials, f"Trying ±{size:g}σ on the tuning prompts")
+        fluent = [_is_fluent(wave.iloc[at : at + len(prompts)], baseline) for at in range(0, len(wave), len(prompts))]
+        waves.append(wave.assign(fluent=np.repeat(fluent, len(prompts))))
+        if not (rising := [side for side, still in zip(rising, fluent, strict=True) if still]):
+            break
+    tuned: Any = pd.concat(
+        [baseline.assign(axis=axis, direction=name) for axis, name in directions] + waves, ignore_index=True
+    )
+
+    choices = {}
+    for axis in dict.fromkeys(axis for axis, _ in directions):
+        kept = (tuned["axis"] == axis) & tuned["fluent"]
+        tuned.loc[kept, "score"] = runner.score(axis, list(tuned.loc[kept, "text"]))
+        rhos = {name: _rho(rows, "score", 0).value or -1 for name, rows in tuned[kept].groupby("direction", sort=False)}
+        best = max(rhos, key=rhos.__getitem__)
+        steered = tuned[(tuned["axis"] == axis) & (tuned["direction"] == best) & (tuned["strength"] != 0)]
+        choices[axis] = Choice(
+            directions[axis, best],
+            sorted(set(steered.loc[steered["fluent"], "strength"])),
+            sorted(set(steered["strength"])),
+        )
+    return tuned, choices
+
+
+def _conditions(runner: Trials, axis: str, choice: Choice, prompts: Prompts) -> list[Trial]:
+    direction = choice.direction
+    generator = torch.Generator().manual_seed(runner.study.seed + AXES.index(axis))
+    randoms = [
+        replace(direction, name="random", vector=v)
+        for v in normalize(torch.randn(RANDOM_DIRECTIONS, len(direction.vector), generator=generator), dim=-1)
+    ]
+    ablation = runner.model.ablation(direction, 1)
+    trials = []
+    for at, (seed, prompt) in enumerate(prompts):
+        own = at % RANDOM_DIRECTIONS
+        trials.append(Trial(axis, "baseline", 0, prompt, seed))
+        trials += [Trial(axis, "steer", s, prompt, seed, Edit(direction, s)) for s in choice.tried]
+        trials += [
+            Trial(axis, "random", s, prompt, seed, Edit(randoms[own], s), f"random {own + 1}")
+            for s in choice.usable or choice.tried
+        ]
+        trials.append(Trial(axis, "ablate", 1, prompt, seed, ablation))
+        trials += [Trial(axis, "ask", sign, prompt, seed, request=request) for sign, request in REQUESTS[axis].items()]
+    return trials
+
+
+def _rho(rows: Any, column: str, seed: int) -> Estimate:
+    return statistics.correlation(
+        rows["strength"].to_numpy(), rows[column].to_numpy(), seed, rows["seed"].to_numpy(), ranks=True
+    )
+
+
+def _figures(stories: Any, axis: str, choice: Choice, seed: int) -> dict[str, Any]:
+    """The chosen range is cut back where the reported prompts are not fluent; their scores play no part."""
+    baseline = stories[stories["condition"] == "baseline"]
+
+    def at(condition: str, strength: float) -> Any:
+        return stories[(stories["condition"] == condition) & (stories["strength"] == strength)]
+
+    def shift(condition: str, strength: float) -> Estimate:
+        rows = at(condition, strength)
+        return statistics.mean(rows[axis].to_numpy() - baseline[axis].to_numpy(), seed) if len(rows) else Estimate(None)
+
+    sides = (sorted((s for s in choice.usable if s * sign > 0), key=abs) for sign in (-1, 1))
+    low, high = ([0.0, *takewhile(lambda s: _is_fluent(at("steer", s), baseline), side)][-1] for side in sides)
+    inside = stories[stories["strength"].between(low, high)]
+    steered = inside[inside["condition"].isin(["baseline", "steer"])]
+    by_direction = inside[inside["condition"] == "random"].groupby("direction")
+    return {
+        "layer": choice.direction.layer,
+        "sigma": choice.direction.scale,
+        "prompts": len(baseline),
+        "chosen_range": [min([0, *choice.usable]), max([0, *choice.usable])],
+        "usable": [low, high],
+        "rho": _rho(steered, axis, seed),
+        "rho_negative": _rho(steered[steered["strength"] <= 0], axis, seed),
+        "rho_positive": _rho(steered[steered["strength"] >= 0], axis, seed),
+        "rho_masked": _rho(steered, f"{axis}_masked", seed),
+        "rho_other": _rho(steered, AXES[axis == AXES[0]], seed),
+        "rho_random": [
+            _rho(pd.concat([rows, baseline[baseline["seed"].isin(rows["seed"])]]), axis, seed).value
+            for _, rows in by_direction
+        ],
+        "shift_low": shift("steer", low),
+        "shift_high": shift("steer", high),
+        "ask_low": shift("ask", -1),
+        "ask_high": shift("ask", 1),
+        "ablation": shift("ablate", 1),
+    }
+
+
+def _means(stories: Any, seed: int) -> pd.DataFrame:
+    rows = []
+    for (axis, condition, strength), part in stories.groupby(["axis", "condition", "strength"], sort=False):
+        baseline = stories[(stories["axis"] == axis) & (stories["condition"] == "baseline")]
+        score = statistics.mean(part[axis].to_numpy(), seed)
+        rows.append(
+            (
+                axis,
+                condition,
+                strength,
+                score.value,
+                score.low,
+                score.high,
+                part[f"{axis}_masked"].mean(),
+                *_ratios(part, baseline),
+            )
+        )
+    numbers = ["strength", "score", "low", "high", "masked_score", "perplexity_ratio", "repetition_ratio"]
+    return pd.DataFrame(rows, columns=["axis", "condition", *numbers]).astype(dict.fromkeys(numbers, float))
+
+
+def _verdict(axis: str, found: dict[str, Any]) -> Verdict:
+    random = max((abs(rho) for rho in found["rho_random"] if rho is not None), default=0.0)
+    both_ways = found["shift_high"].above(0), found["shift_low"].within(-np.inf, -1e-12)
+    low, high = found["usable"]
+    return Verdict(
+        claim=f"Our {axis} axis (layer {found['layer']}) steers the text's {axis} while it stays fluent",
+        verdict=statistics.all_of(found["rho"].above(random), *both_ways),
+        evidence=f"From {low:+g}σ to {high:+g}σ the scorer follows strength with ρ = {found['rho']} over "
+        f"{found['prompts']} prompts "
+        f"({Estimate(found['rho_masked'].value)} with feeling words masked); random directions reach |ρ| = "
+        f"{random:.2f} at most."
+        if high > low
+        else "No strength that was tried stayed fluent.",
+        rule="Holds if the interval of ρ lies above every random direction's |ρ|, and each end of the usable range "
+        "shifts the score "
+        "its own way from the baseline. Does not hold if any of that clearly fails.",
+    )

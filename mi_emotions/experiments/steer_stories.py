@@ -1,0 +1,124 @@
+"""The circumplex study's steering: its prompt, its axes and its seven conditions an axis."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+
+from mi_emotions.experiments.results import Verdict
+from mi_emotions.experiments.trials import AXES, Trial, Trials
+from mi_emotions.methods import statistics
+from mi_emotions.methods.axes import Axes
+from mi_emotions.methods.readouts import capture
+from mi_emotions.models.chat import Prompt
+from mi_emotions.models.directions import Edit, RowEdits
+
+PROMPT = (
+    "Write a short story about a person going about their ordinary day. Keep the tone completely neutral and "
+    "matter-of-fact. Nothing especially good or bad happens."
+)
+CONDITIONS = (
+    ("steer", 1),
+    ("steer", 0.5),
+    ("baseline", 0),
+    ("ablate", 0.5),
+    ("steer", -0.5),
+    ("steer", -1),
+    ("steer", -1.5),
+)
+MATTERS = 0.3
+"""A rank correlation under this is taken as no effect."""
+
+
+def steer_stories(runner: Trials, axes: Axes) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame]:
+    """Figures, verdicts, the stories and their cosines."""
+    model, seed = runner.model, runner.study.seed
+    trials = []
+    for axis in (label for label in AXES if label in axes.labels):
+        for condition, strength in CONDITIONS:
+            direction = axes.axis(axis)
+            edit = (
+                model.ablation(direction, strength)
+                if condition == "ablate"
+                else Edit(direction, strength)
+                if strength
+                else None
+            )
+            trials += [
+                Trial(axis, condition, strength, PROMPT, seed + n, edit)
+                for n in range(runner.study.steering.study_seeds)
+            ]
+    stories, replies = runner.write(trials, "Writing the study's conditions")
+    for axis in AXES:
+        stories[axis] = runner.score(axis, list(stories["text"]))
+
+    figures: dict[str, Any] = {"layer": axes.site.layer}
+    for axis, rows in stories.groupby("axis", sort=False):
+        pushed: Any = rows[rows["condition"] != "ablate"]
+        strengths, seeds = pushed["strength"].to_numpy(), pushed["seed"].to_numpy()
+        ablated, baseline = (
+            rows.loc[rows["condition"] == name, "valence"].to_numpy() for name in ("ablate", "baseline")
+        )
+        figures[str(axis)] = {
+            name: statistics.correlation(strengths, pushed[name].to_numpy(), seed, seeds, ranks=True) for name in AXES
+        }
+        figures[str(axis)]["ablation_shift"] = statistics.mean(ablated - baseline, seed)
+    return figures, _verdicts(figures), stories, _cosines(runner, axes, trials, replies)
+
+
+def _cosines(runner: Trials, axes: Axes, trials: list[Trial], replies: list[Prompt]) -> pd.DataFrame:
+    """Each condition's mean cosine with both axes and every emotion. An edit is affine, so applying it to a
+    story's mean gives what the study read with its hook still on."""
+    told = [at for at, reply in enumerate(replies) if reply.stop > reply.start]
+    columns = ["axis", "condition", "strength", "hook", "against", "cosine"]
+    if not told:
+        return pd.DataFrame(columns=columns)
+    off = capture(runner.model, [replies[at] for at in told], runner.store, "Reading them again").mean(axes.site.layer)
+    nothing = Edit(axes.axis(trials[0].axis))
+    on = RowEdits([[trials[at].edit or nothing] for at in told], axes.site.layer)(off)
+    rows = []
+    for hook, h in (("off", off), ("on", on)):
+        with_axes = axes.project(h) / (h - axes.centre).norm(dim=-1, keepdim=True)
+        for at, cosines in zip(told, torch.cat([with_axes, axes.similarity(h)], dim=1).tolist(), strict=True):
+            names = [*(f"{label} axis" for label in axes.labels), *axes.emotions]
+            rows += [
+                (trials[at].axis, trials[at].condition, float(trials[at].strength), hook, *pair)
+                for pair in zip(names, cosines, strict=True)
+            ]
+    return pd.DataFrame(rows, columns=columns).groupby(columns[:-1], sort=False)["cosine"].mean().reset_index()
+
+
+def _verdicts(figures: dict[str, Any]) -> dict[str, Verdict]:
+    verdicts = {
+        f"study_{axis}": Verdict(
+            claim=f"The circumplex study's {axis} axis (layer {figures['layer']}, −1.5σ to +1σ) steers the text's "
+            f"{axis}",
+            verdict=figures[axis][axis].positive(MATTERS),
+            evidence=f"The scorer's {axis} follows strength with ρ = {figures[axis][axis]}.",
+            rule="Holds if the interval of ρ over single stories lies above 0. Does not hold if it reaches 0 and "
+            f"lies below {MATTERS}.",
+        )
+        for axis in AXES
+        if axis in figures
+    }
+    if len(verdicts) == len(AXES):
+        across = figures["valence"]["arousal"], figures["arousal"]["valence"]
+        verdicts["study_independent"] = Verdict(
+            claim="Those two axes steer independently",
+            verdict=statistics.all_of(
+                *(v.verdict for v in verdicts.values()), *(rho.within(-MATTERS, MATTERS) for rho in across)
+            ),
+            evidence=f"Arousal follows valence strength with ρ = {across[0]}, and valence follows arousal strength "
+            f"with ρ = {across[1]}.",
+            rule=f"Holds if both axes steer and both of these intervals lie within ±{MATTERS}. Does not hold if any "
+            "of that clearly fails.",
+        )
+    if "valence" in figures:
+        verdicts["study_ablation"] = Verdict(
+            claim="Ablating its valence axis makes neutral stories more pleasant",
+            verdict=figures["valence"]["ablation_shift"].positive(1),
+            evidence=f"Half ablation changes the scorer's valence by {figures['valence']['ablation_shift']:+.2f} "
+            "log-odds.",
+            rule="Holds if the paired interval lies above 0. Does not hold if it reaches 0 and lies below 1.",
+        )
+    return verdicts

@@ -1,0 +1,196 @@
+"""Train a top-k sparse autoencoder on the stories' tokens, and grade it on topics that it never saw."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, cycle, islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mi_emotions.data import builtin, inputs
+from mi_emotions.data.inputs import Story
+from mi_emotions.errors import InputError, blaming
+from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.results import Record, Result, Verdict, make_record
+from mi_emotions.experiments.sae_card import model_card
+from mi_emotions.experiments.settings import Study, middle_layer
+from mi_emotions.experiments.stories import StorySet, get_stories, write_stories
+from mi_emotions.methods import statistics
+from mi_emotions.methods.splits import topic_parts
+from mi_emotions.models.chat import Prompt
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.model import Model
+from mi_emotions.sae import quality, training
+from mi_emotions.sae.dictionary import Dictionary, load_sae
+from mi_emotions.sae.tokens import Moments, Tokens, capture_tokens, text_prompt
+from mi_emotions.store import Store, digest
+
+MIN_RECOVERED = 0.85
+MAX_DEAD = 0.10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainedSae(Result):
+    experiment = "sae"
+
+    losses: pd.DataFrame
+    latents: pd.DataFrame
+    """Each latent's share of training tokens, and its largest activation on them."""
+    dictionary: Dictionary
+
+    @property
+    def sae(self) -> Any:
+        """The `sae_lens.SAE`."""
+        return self.dictionary.sae
+
+    def feature(self, index: int) -> Direction:
+        """Strength 1 adds the feature at its largest activation."""
+        return self.dictionary.feature(index, dict(enumerate(self.latents["peak"])).get(index) or 1.0)
+
+    def _other_files(self) -> dict[str, bytes]:
+        return self.dictionary.files() | {"README.md": model_card(self.record).encode()}
+
+    @classmethod
+    def _other_fields(cls, folder: Path, record: Record) -> dict[str, Any]:
+        return {"dictionary": load_sae(folder, record.model)}
+
+
+class StoryTokens:
+    """The stories' tokens at one layer, by part of the split."""
+
+    def __init__(self, model: Model, told: StorySet, layer: int, store: Store) -> None:
+        self.model, self.told, self.store = model, told, store
+        self.prompts = [text_prompt(model, story.text) for story in told.stories]
+        self.rows = {part: np.flatnonzero(told.split.mask(part)) for part in ("train", "validation", "test")}
+        self.parts = {
+            part: capture_tokens(model, [self.prompts[at] for at in rows], layer, store, f"Reading {part} tokens")
+            for part, rows in self.rows.items()
+        }
+
+    def by_story(self) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """Each story's index, activations and their positions, once."""
+        for part in ["train"] if self.told.split.in_sample else self.parts:
+            for at, (h, positions) in zip(self.rows[part], self.parts[part].by_text(), strict=True):
+                yield int(at), h, positions
+
+    def grade(self, dictionary: Dictionary, moments: Moments, seed: int) -> dict[str, Any]:
+        test = self.rows["test"]
+        prompts, units = [self.prompts[at] for at in test], self.told.split.units[test]
+        return quality.grade(self.model, dictionary, moments, prompts, self.parts["test"], units, self.store, seed)
+
+
+def train_sae(
+    model: Any, study: Study | None = None, *, store: Store | str | Path | None = None, **options: Any
+) -> TrainedSae:
+    """`options` change the study: any top-level setting, or any of its `sae` section."""
+    study = (study or Study()).updated("sae", **options)
+    model, store = begin(model, store)
+    settings = study.sae
+    layer = model.require_layer(middle_layer(settings.layer, model.n_layers))
+    width = settings.width or 2 * model.width
+    if settings.k > width:
+        raise InputError(f"k is {settings.k}, more than the SAE's {width} latents.")
+    for _ in _extra_prompts(model, settings.extra_text, set()):  # refuse a bad file before any work
+        pass
+
+    told = get_stories(model, study, store)
+    stories = StoryTokens(model, told, layer, store)
+    held_out = {story.text for story, train in zip(told.stories, told.split.mask("train"), strict=True) if not train}
+    written = (text_prompt(model, story.text) for story in _extra_stories(model, study, store))
+    extra = capture_tokens(
+        model,
+        chain(written, _extra_prompts(model, settings.extra_text, held_out)),
+        layer,
+        store,
+        "Reading extra text",
+    )
+    corpus = Tokens(stories.parts["train"].shards + extra.shards)
+    moments = Moments.of(corpus)
+
+    recipe = training.Recipe(
+        width,
+        settings.k,
+        settings.rate,
+        settings.epochs,
+        settings.patience,
+        settings.batch,
+        settings.rescale_outliers,
+        study.seed,
+    )
+    name = digest([shard.name for shard in corpus.shards + stories.parts["validation"].shards], recipe) + ".safetensors"
+    with store.lock(name):
+        trained = training.train(
+            corpus,
+            stories.parts["validation"],
+            moments,
+            recipe,
+            store.path("cache", "checkpoints", name),
+            model.device,
+        )
+    dictionary = Dictionary.from_weights(trained.weights, settings.k, model.id, layer)
+
+    losses = pd.DataFrame(trained.history.numpy(), columns=["train", "validation", "dead"])
+    losses.insert(0, "epoch", range(1, len(losses) + 1))
+    latents = _latent_table(dictionary, corpus, moments.count)
+    card = stories.grade(dictionary, moments, study.seed)
+    figures = card | {
+        "layer": layer,
+        "width": width,
+        "k": settings.k,
+        "train_tokens": moments.count,
+        "dead_in_training": float((latents["density"] == 0).mean()),
+        "best_epoch": int(trained.history[:, 1].argmin()) + 1,
+        "rescaled_dimensions": trained.rescaled,
+    }
+    verdicts = {"quality": quality_verdict(card, told.split.in_sample)}
+    return TrainedSae(make_record("sae", model, study, figures, verdicts, told.notes), losses, latents, dictionary)
+
+
+def _extra_prompts(model: Model, path: str | None, held_out: set[str]) -> Iterator[Prompt]:
+    for row in inputs.iter_texts(Path(path).expanduser()) if path else ():
+        if row.text not in held_out:
+            with blaming(f"{Path(str(path)).name}, row {row.number}"):
+                prompt = text_prompt(model, row.text)
+            yield prompt
+
+
+def _extra_stories(model: Model, study: Study, store: Store) -> list[Story]:
+    """On training topics only, so that the test topics stay unseen. Naming the emotion does no harm here."""
+    if not study.sae.extra_stories:
+        return []
+    topics = [topic for topic, part in topic_parts(list(builtin.TOPICS)).items() if part == "train"]
+    wanted = [
+        Story(name, "", topic)
+        for topic, name in islice(cycle(product(topics, study.emotion_names())), study.sae.extra_stories)
+    ]
+    return write_stories(
+        model, wanted, study.generated.model_copy(update={"reject_named": False}), study.seed + 1, store
+    )
+
+
+def _latent_table(dictionary: Dictionary, corpus: Tokens, count: int) -> pd.DataFrame:
+    fired, peak = torch.zeros(2, dictionary.width)
+    for h in filter(len, corpus):
+        latents = dictionary.encode(h)
+        fired, peak = fired + (latents > 0).sum(0), peak.maximum(latents.amax(0))
+    return pd.DataFrame({"feature": range(dictionary.width), "density": (fired / count).numpy(), "peak": peak.numpy()})
+
+
+def quality_verdict(card: dict[str, Any], in_sample: bool) -> Verdict:
+    sae, pca = card["sae"], card["pca"]
+    alive = "holds" if card["dead"] < MAX_DEAD else "does not hold"
+    outcome = statistics.all_of(sae["loss_recovered"].above(MIN_RECOVERED), card["lead_over_pca"].above(0), alive)
+    return Verdict(
+        claim="The SAE is a faithful stand-in for the layer",
+        verdict="inconclusive" if in_sample else outcome,
+        evidence=f"{'In-sample' if in_sample else 'On unseen topics'} it recovers {sae['loss_recovered']:.1%} of "
+        "next-token loss "
+        f"(PCA with {card['pca_components']} components: {pca['loss_recovered']:.1%}) and explains "
+        f"{sae['explained_variance_standardised']:.0%} of standardised variance; {card['dead']:.1%} of latents never "
+        "fire there.",
+        rule=f"Holds if the interval of loss recovered lies above {MIN_RECOVERED:.0%} and above PCA's, and under "
+        f"{MAX_DEAD:.0%} of latents are dead. Does not hold if any of the three clearly fails.",
+    )
