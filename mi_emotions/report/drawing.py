@@ -1,0 +1,116 @@
+"""The look that all figures share."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, RED, GREEN, PURPLE, ORANGE, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#777777"
+CONDITION_COLOURS = {"good": BLUE, "bad": RED}
+MAX_TICKS = 40
+OTHER_SCRIPTS = ("Noto Sans CJK JP", "Noto Sans", "Arial Unicode MS", "Microsoft YaHei", "Segoe UI Emoji")
+
+STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "text.parse_math": False,  # a label such as "$5 and $6" is text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mi-emotions",
+    "image.interpolation": "nearest",
+}
+
+
+def render(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, bytes]:
+    installed = set(font_manager.get_font_names())
+    fonts = ["DejaVu Sans", *(name for name in OTHER_SCRIPTS if name in installed), "sans-serif"]
+    files = {}
+    with matplotlib.rc_context(STYLE | {"font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the SVG keeps the text, for the browser to draw
+        figure = draw()
+        for kind in formats:
+            figure.savefig(
+                buffer := io.BytesIO(),
+                format=kind,
+                dpi=170,
+                metadata={"Date": None} if kind == "svg" else None,
+            )
+            files[kind] = buffer.getvalue()
+    return files
+
+
+def panels(
+    columns: int = 1, rows: int = 1, size: tuple[float, float] = (3.6, 3.0), **options: Any
+) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+
+
+def name_ticks(axis: Any, names: Sequence[Any], **text: Any) -> None:
+    every = -(-len(names) // MAX_TICKS) or 1
+    axis.set_ticks(range(0, len(names), every), [str(name)[:24] for name in names][::every], **text)
+
+
+def square(pairs: Any, value: str) -> pd.DataFrame:
+    """A table with a row for each `emotion` and `other`, as a matrix in the order of its rows."""
+    names = pairs["emotion"].unique()
+    return pairs.pivot(index="emotion", columns="other", values=value).loc[names, names]
+
+
+def heatmap(ax: Axes, table: Any, label: str, limit: float | None = None, **options: Any) -> None:
+    """With a `limit`, diverging about 0."""
+    scale = {"cmap": "RdBu", "vmin": -limit, "vmax": limit} if limit else {"cmap": "viridis"}
+    image = ax.imshow(table.to_numpy(dtype=float), aspect="auto", **(scale | options))
+    name_ticks(ax.xaxis, list(table.columns), rotation=90)
+    name_ticks(ax.yaxis, list(table.index))
+    ax.figure.colorbar(image, ax=ax, label=label, shrink=0.9)
+
+
+def band(ax: Axes, x: Any, rows: Any, column: str, **line: Any) -> None:
+    """A line through `rows[column]`, shaded between `low` and `high`."""
+    (drawn,) = ax.plot(x, rows[column], **line)
+    ax.fill_between(x, rows["low"].astype(float), rows["high"].astype(float), color=drawn.get_color(), alpha=0.18, lw=0)
+
+
+def zero_line(ax: Axes, level: float = 0, vertical: bool = False) -> None:
+    (ax.axvline if vertical else ax.axhline)(level, color="#bbbbbb", lw=0.8, zorder=0)
+
+
+def label_points(figure: Figure, labelled: Sequence[tuple[Axes, Float[np.ndarray, "point 2"], Sequence[str]]]) -> None:
+    """Put each name at the nearest free spot around its point. One with no room is left out, not overprinted."""
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for ax, points, names in labelled:
+        taken = [Bbox([spot - 4, spot + 4]) for spot in ax.transData.transform(points)]
+        for point, name in zip(points, names, strict=True):
+            outward = np.arctan2(*(ax.transData.transform(point) - ax.transData.transform(points.mean(0)))[::-1])
+            text = ax.annotate(name[:24], point, (0, 0), textcoords="offset points", size=8, ha="center", va="center")
+            half = text.get_window_extent().size / 2 * 72 / figure.dpi
+            for reach, turn in product((5, 14, 24), (0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6)):
+                way = np.array([np.cos(outward + turn * np.pi / 6), np.sin(outward + turn * np.pi / 6)])
+                offset = way * reach + half * way / np.abs(way).max()
+                text.set_position(offset)
+                box = text.get_window_extent().padded(1)
+                if ax.bbox.contains(*box.min) and ax.bbox.contains(*box.max) and not box.count_overlaps(taken):
+                    taken.append(box)
+                    if reach > 5:
+                        line = {"arrowstyle": "-", "lw": 0.5, "color": GREY, "shrinkA": 0}
+                        ax.annotate("", point, way * reach, textcoords="offset points", arrowprops=line)
+                    break
+            else:
+                text.remove()

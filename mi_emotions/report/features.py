@@ -1,0 +1,211 @@
+"""The features section: the study's nine analyses, the controls, and a browser of each emotion's best features."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mi_emotions.experiments.features import BROWSED, Features
+from mi_emotions.report import drawing
+from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, coloured, show
+from mi_emotions.report.drawing import BLUE, ORANGE
+from mi_emotions.report.sae import quality_table
+
+COUNTS = {
+    "exclusive": "Fire for one emotion only (the study's exclusive features)",
+    "exclusive_again": "... on both seen and unseen topics",
+    "signature": "Peak 1.5 times any other emotion's (the study's signature features)",
+    "signature_again": "... on both seen and unseen topics",
+    "confirmed": "Picked by AUROC over stories, and confirmed on unseen topics",
+}
+
+
+def section(result: Features) -> Section:
+    figures = result.figures
+    counts = [
+        {
+            "Features that": title,
+            "Count": row["count"],
+            "With shuffled labels": show(row["shuffled"], ".1f"),
+            "p": show(row["p"], ".2g"),
+        }
+        for name, title in COUNTS.items()
+        if (row := figures["counts"][name])
+    ]
+    blocks: list[Block] = [
+        f"The {figures['width']:,} latents of an SAE at layer {figures['layer']}, on the stories' tokens.",
+        *([quality_table(figures["quality"])] if "quality" in figures else []),
+        Table(
+            "Each way of calling a feature an emotion's, beside what it finds when labels are shuffled within "
+            "topics (mean and 95% range).",
+            counts,
+        ),
+        "Each emotion's best features. Confirmed ones reach AUROC 0.8 on unseen topics. Cosines are with the story "
+        "axes at this layer, and promoted tokens are by the direct path.",
+        *(
+            Fold(
+                f"{emotion}: {rows['confirmed'].sum()} of {len(rows)} confirmed",
+                _browser(result, rows),
+                open=at == 0,
+            )
+            for at, (emotion, rows) in enumerate(result.best.groupby("emotion", sort=False))
+        ),
+        Plot(
+            "similarity",
+            "Similarity of the emotions. Latent means share a large common part, which the centred panel removes. "
+            "The exclusive panel is the identity by construction: its two vectors never have a feature in common.",
+            partial(_similarity, result),
+        ),
+        Plot(
+            "l0",
+            "Active latents. For a top-k SAE this is k by construction.",
+            partial(
+                _bars,
+                result,
+                {"l0_of_mean": "of the mean vector", "l0_per_token": "a token"},
+                "Active latents",
+            ),
+        ),
+        Plot(
+            "shared_unique",
+            "For each pair, the features that fire at least once in both, and in the row's emotion but not the "
+            "column's.",
+            partial(_shared, result),
+        ),
+        *(
+            [
+                Plot(
+                    "fingerprint",
+                    "The study's signature features, grouped by their emotion. One token can set a peak.",
+                    partial(_fingerprint, result),
+                )
+            ]
+            if len(result.signatures)
+            else []
+        ),
+        Plot(
+            "exclusive_profile",
+            "Features that fire for one emotion only: how many, and their peaks.",
+            partial(_profile, result, "exclusive"),
+        ),
+        Plot(
+            "shared_profile",
+            "Features that also fire for other emotions: how many, and their peaks.",
+            partial(_profile, result, "shared"),
+        ),
+        Plot(
+            "reconstruction",
+            "Reconstruction error by emotion.",
+            partial(
+                _bars,
+                result,
+                {"mse_train": "training topics", "mse_test": "test topics"},
+                "Mean squared error",
+            ),
+        ),
+        Plot(
+            "projections",
+            "The emotions' mean latents in two dimensions. With so few points, t-SNE's distances mean little.",
+            partial(_projections, result),
+        ),
+    ]
+    return Section("Which features carry them?", blocks)
+
+
+def _browser(result: Features, best: Any) -> list[Block]:
+    cosines = [column for column in best if column.endswith("_cosine")]
+    rows = [
+        {"Feature": row["feature"], "AUROC": show(row["auroc"]), "On unseen topics": show(row["test_auroc"])}
+        | {f"Cosine, {column.removesuffix('_cosine')}": show(row[column], "+.2f") for column in cosines}
+        | {"Promotes": row["promotes"]}
+        for row in best.to_dict("records")
+    ]
+    blocks: list[Block] = [Table("", rows)]
+    for feature in best["feature"][:BROWSED]:
+        passages: Any = result.passages[result.passages["feature"] == feature]
+        for _, tokens in passages.groupby("passage"):
+            caption = f"Feature {feature}, in a story labelled {tokens['emotion'].iloc[0]}"
+            blocks.append(
+                coloured(caption, tokens["token"], tokens["activation"], float(passages["activation"].max()) or 1)
+            )
+    return blocks
+
+
+def _similarity(result: Features) -> Figure:
+    titles = {
+        "raw": "Raw activations, centred",
+        "latent": "Latent means",
+        "latent_centred": "Latent means, centred (control)",
+        "exclusive": "Exclusive features (true by construction)",
+    }
+    figure, axes = drawing.panels(2, 2, size=(4.8, 3.9))
+    for ax, (column, title) in zip(axes, titles.items(), strict=True):
+        drawing.heatmap(ax, drawing.square(result.pairs, column), "Cosine", limit=None if column == "latent" else 1)
+        ax.set_title(title)
+    return figure
+
+
+def _shared(result: Features) -> Figure:
+    figure, axes = drawing.panels(2, size=(4.8, 3.9))
+    for ax, column in zip(axes, ("shared", "unique"), strict=True):
+        counts = drawing.square(result.pairs, column)
+        drawing.heatmap(ax, counts.mask(np.eye(len(counts), dtype=bool)), "Features")
+        ax.set_title(column.capitalize())
+    return figure
+
+
+def _emotion_axis(ax: Axes, result: Features) -> None:
+    drawing.name_ticks(ax.xaxis, list(result.emotions["emotion"]), rotation=45, ha="right", rotation_mode="anchor")
+
+
+def _bars(result: Features, columns: dict[str, str], label: str) -> Figure:
+    figure, (ax,) = drawing.panels(size=(7.0, 2.8))
+    for shift, colour, (column, name) in zip((-0.2, 0.2), (ORANGE, BLUE), columns.items(), strict=True):
+        ax.bar(np.arange(len(result.emotions)) + shift, result.emotions[column], 0.4, color=colour, label=name)
+    _emotion_axis(ax, result)
+    ax.set_ylabel(label)
+    figure.legend(loc="outside upper center", ncols=2)
+    return figure
+
+
+def _fingerprint(result: Features) -> Figure:
+    figure, (ax,) = drawing.panels(size=(10.0, 3.9))
+    owners: Any = result.signatures.drop_duplicates("feature")
+    peaks = result.signatures.pivot(index="in_emotion", columns="feature", values="peak")
+    drawing.heatmap(ax, peaks.loc[result.emotions["emotion"], owners["feature"]], "Peak activation")
+    middles = owners.reset_index(drop=True).reset_index().groupby("emotion", sort=False)["index"].mean()
+    middles = middles.iloc[:: -(-len(middles) // drawing.MAX_TICKS)]
+    ax.set_xticks(middles, middles.index, rotation=90)
+    ax.set(xlabel="Signature features of", ylabel="Peak in stories of")
+    return figure
+
+
+def _profile(result: Features, kind: str) -> Figure:
+    figure, (counts, peaks) = drawing.panels(2, size=(4.8, 2.9))
+    latents: Any = result.latents[result.latents["exclusive"] == (kind == "exclusive")]
+    counts.bar(range(len(result.emotions)), result.emotions[kind], color=BLUE)
+    counts.set(ylabel=f"{kind.capitalize()} features", ylim=(0, max(1, 1.05 * result.emotions[kind].max())))
+    counts.locator_params("y", integer=True)
+    by_emotion = [latents.loc[latents["emotion"] == name, "peak"] for name in result.emotions["emotion"]]
+    peaks.boxplot(by_emotion, positions=range(len(by_emotion)), showfliers=False, medianprops={"color": BLUE})
+    peaks.set_ylabel("Peak activation")
+    if latents.empty:
+        peaks.text(0.5, 0.5, "There are none", transform=peaks.transAxes, ha="center")
+    for ax in (counts, peaks):
+        _emotion_axis(ax, result)
+    return figure
+
+
+def _projections(result: Features) -> Figure:
+    figure, axes = drawing.panels(2, size=(4.6, 3.8))
+    labelled = []
+    for ax, (prefix, title) in zip(axes, (("pca", "PCA"), ("tsne", "t-SNE")), strict=True):
+        points = result.emotions[[f"{prefix}_1", f"{prefix}_2"]].to_numpy(dtype=float)
+        ax.scatter(*points.T, color=BLUE, s=18)
+        ax.margins(0.22)
+        ax.set(title=title, xlabel=f"{title} 1", ylabel=f"{title} 2")
+        labelled.append((ax, points, list(result.emotions["emotion"])))
+    drawing.label_points(figure, labelled)
+    return figure

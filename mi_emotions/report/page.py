@@ -1,0 +1,96 @@
+"""One model's report: findings first, then a section for each stored result."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mi_emotions.errors import InputError
+from mi_emotions.experiments.catalogue import RESULTS
+from mi_emotions.experiments.results import Result
+from mi_emotions.report import circumplex, features, flip, patching, sae, steering
+from mi_emotions.report.blocks import Block, Fold, Section, Table
+from mi_emotions.report.html import in_notebook, page
+from mi_emotions.store import write_atomically
+
+SECTIONS: dict[str, Callable[[Any], Section]] = {
+    "circumplex": circumplex.section,
+    "sae": sae.section,
+    "features": features.section,
+    "flip": flip.section,
+    "patching": patching.section,
+    "steering": steering.section,
+}
+
+log = logging.getLogger(__name__)
+
+
+def stored_results(folder: Path) -> list[Result]:
+    results = []
+    for name, kind in RESULTS.items():
+        try:
+            results += [kind.load(folder / name)] if (folder / name).exists() else []
+        except InputError as error:
+            log.warning("%s It is left out of the page until `mi-emotions %s` rebuilds it.", error, name)
+    return results
+
+
+def write_report(folder: Path) -> Path:
+    write_atomically(folder / "report.html", _report(stored_results(folder), folder).encode())
+    return folder / "report.html"
+
+
+def notebook_html(result: Result) -> str:
+    return in_notebook(_report([result], None))
+
+
+def _report(results: list[Result], folder: Path | None) -> str:
+    findings: list[Block] = [verdict for result in results for verdict in result.verdicts.values()]
+    findings += dict.fromkeys(note for result in results for note in result.record.notes)
+    if len({(result.record.model.name, result.record.model.revision) for result in results}) > 1:
+        findings.insert(0, "These results are of different weights under one name. Each section says which.")
+    sections = [
+        Section(
+            "Findings",
+            [*findings, "Brackets hold 95% intervals. Each section ends with the rules behind its verdicts."],
+        )
+    ]
+    for result in results:
+        section = SECTIONS[result.experiment](result)
+        sections.append(
+            replace(
+                section,
+                blocks=[*section.blocks, _provenance(result)],
+                folder=folder and folder / result.experiment,
+            )
+        )
+    return page("Emotion in " + " and ".join(dict.fromkeys(result.record.model.name for result in results)), sections)
+
+
+def _provenance(result: Result) -> Fold:
+    record = result.record
+    inputs = {
+        name: value if isinstance(value, str) else f"{len(value)} of your own"
+        for name in ("stories", "triples")
+        if (value := record.settings.get(name))
+    }
+    facts = {
+        "Model": f"{record.model.name}, revision {record.model.revision or 'unknown'}",
+        "Run in": f"{record.dtype} on {record.device}, seed {record.settings['seed']}",
+        "Prompts": record.prompt_style,
+        "Inputs": ", ".join(
+            f"{name}: {value}{' (model-written)' if value == 'bundled' else ''}" for name, value in inputs.items()
+        ),
+        "Libraries": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
+        "To run again": f"mi-emotions rerun {record.experiment}/result.json",
+    }
+    rules = Table(
+        "",
+        [{"Claim": verdict.claim, "Rule": verdict.rule} for verdict in result.verdicts.values()],
+        prose=True,
+    )
+    return Fold(
+        "Rules and provenance",
+        [rules, Table("", [{"Fact": name, "Value": fact} for name, fact in facts.items()], prose=True)],
+    )

@@ -1,0 +1,257 @@
+"""The patching section: the paper's Tables 2, 3 and 7 and Figures 2, 3 and 5 to 8."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mi_emotions.experiments.layer_dissociation import LayerDissociation
+from mi_emotions.methods.depth import EARLY
+from mi_emotions.report import drawing
+from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, coloured_by_label, show
+from mi_emotions.report.drawing import CONDITION_COLOURS
+from mi_emotions.report.published import NOTE, PUBLISHED
+
+SIGNED = "last token, signed"
+GRIDS_SHOWN = 6
+MAX_DOMAINS = 8
+
+
+def section(result: LayerDissociation) -> Section:
+    figures, paper = result.figures, PUBLISHED.get(result.record.model.name)
+    readings = figures["readings"]
+    depths = [depth_row(f"{name} anchors", row) for name, row in figures["depths_by_set"].items()]
+    depths += [depth_row(name, row) for name, row in figures["depths_by_domain"].items()]
+    tests = [reading_row(name, row) for name, row in readings.items()]
+    magnitude = [
+        {"Reading": name}
+        | {
+            f"ρ, {news} news": f"{show(r['rho'], '+.2f')} (p = {show(r['p'], '.1g')})"
+            for news, r in row["magnitude_against_gap"].items()
+        }
+        for name, row in readings.items()
+    ]
+    domains = [
+        {"Reading": name} | {f"p, {domain}": show(r["mann_whitney_p"], ".1g") for domain, r in row["domains"].items()}
+        for name, row in readings.items()
+    ]
+    if paper:
+        tests.append(
+            dict(
+                zip(
+                    tests[0],
+                    [
+                        NOTE,
+                        "100",
+                        "53–66% of depth",
+                        "14–27%",
+                        str(paper.mann_whitney[0]),
+                        show(paper.mann_whitney[1], ".2e"),
+                        "–",
+                    ],
+                    strict=True,
+                )
+            )
+        )
+        magnitude.append(
+            dict(zip(magnitude[0], [NOTE, *(show(rho, "+.2f") for rho in paper.magnitude_rho)], strict=True))
+        )
+        domains.append(
+            {"Reading": NOTE}
+            | {f"p, {name}": show(paper.domain_p.get(name), ".1e") for name in readings[SIGNED]["domains"]}
+        )
+    blocks: list[Block] = [
+        "The residual stream of good or bad news is copied into the neutral run, one layer at a time. The verdicts "
+        "rest on the depth "
+        "at which patching the last token recovers half of the gap, which does not change if the score is negated.",
+        Plot(
+            "recovery",
+            "Mean share of the gap recovered, with 95% intervals, and each triple's half-way layer. The grey band "
+            "is the paper's range for bad news. "
+            f"{figures['left_out']} of {figures['triples']} triples have too small a gap to count.",
+            partial(_recovery, result),
+        ),
+        Table("Half-recovery depth, as a share of all layers.", depths),
+        "The paper takes the layer of the maximum effect. With its sign, that finds the true peak for good news, "
+        "whose effects are positive, and "
+        "noise for bad news, whose effects are negative: negating the score reverses the finding. The readings "
+        "below are descriptions, not verdicts.",
+        Plot(
+            "top_layer",
+            "Each triple's top layer under each reading (the paper's Figure 2). Black bars are medians.",
+            partial(_top_layers, result, "reading"),
+        ),
+        Table(
+            "One-sided tests that good news peaks later than bad (Table 2). Patching all positions at once gives "
+            "the whole gap at every layer when lengths are equal, so its peak is noise.",
+            tests,
+        ),
+        Plot("magnitude", "The largest effect against the gap (Figure 3).", partial(_magnitude, result)),
+        Table(
+            "Spearman ρ between the largest effect and the gap (Table 3). Last-token effects pile up with depth, so "
+            "their peak nearly equals the gap: a strong ρ there says nothing about localisation.",
+            magnitude,
+        ),
+    ]
+    if figures["depths_by_domain"]:
+        blocks += [
+            Plot(
+                "domains",
+                "Top layer by domain, under the signed reading (Figure 5).",
+                partial(_top_layers, result, "domain"),
+            ),
+            Table("Mann-Whitney p within each domain (Table 7).", domains),
+        ]
+    for at, triple in enumerate(result.grid["triple"].unique()[:GRIDS_SHOWN]):
+        grid, texts = result.grid[result.grid["triple"] == triple], result.triples.iloc[triple]
+        caption = f"One position at a time (Figures 6 to 8). Good: “{texts['good']}” Bad: “{texts['bad']}” Neutral: “{texts['neutral']}” Grey cells have no counterpart."
+        inner: list[Block] = [
+            Plot(f"grid_{triple}", caption, partial(_grid, grid)),
+            *(_grid_view(news, rows) for news, rows in grid.groupby("condition", sort=False)),
+        ]
+        blocks.append(Fold(f"Layer × position, triple {triple}: {texts['good']}", inner, open=at == 0))
+    return Section("At what depth?", blocks)
+
+
+def depth_row(name: str, row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "": name,
+        "Triples": row["triples"],
+        "Good news": show(row["good"], ".1%"),
+        "Bad news": show(row["bad"], ".1%"),
+        "Good less bad": show(row["difference"], "+.1%"),
+        "Wilcoxon p": show(row["p"], ".1g"),
+        "Bad is earlier": row["earlier"],
+    }
+
+
+def reading_row(name: str, row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "Reading": name,
+        "Triples": row["triples"],
+        "Median layer, good": show(row["good_median"], "g"),
+        "Median layer, bad": show(row["bad_median"], "g"),
+        "Mann-Whitney U": show(row["mann_whitney_u"], "g"),
+        "Mann-Whitney p": show(row["mann_whitney_p"], ".1g"),
+        "Wilcoxon p": show(row["wilcoxon_p"], ".1g"),
+    }
+
+
+def recovery_curves(ax: Axes, recovery: Any, per_layer: float = 1) -> None:
+    for (news, colour), style in zip(CONDITION_COLOURS.items(), ("-", "--"), strict=True):
+        rows = recovery[recovery["condition"] == news]
+        drawing.band(ax, rows["layer"] * per_layer, rows, "recovery", color=colour, ls=style, label=f"{news} news")
+    drawing.zero_line(ax, 0.5)
+
+
+def strips(ax: Axes, at: int, rows: Any, column: str, scale: float = 1) -> None:
+    """One dot a triple, good news left of `at` and bad news right."""
+    for shift, (news, colour), marker in zip((-0.2, 0.2), CONDITION_COLOURS.items(), "o^", strict=True):
+        values = rows.loc[rows["condition"] == news, column].dropna().to_numpy(dtype=float) * scale
+        jitter = np.random.default_rng(0).uniform(-0.13, 0.13, len(values))
+        ax.scatter(
+            at + shift + jitter,
+            values,
+            s=11,
+            marker=marker,
+            color=colour,
+            alpha=0.6,
+            lw=0,
+            label=None if at else f"{news} news",
+            rasterized=True,
+        )
+        if len(values):
+            ax.hlines(np.median(values), at + shift - 0.17, at + shift + 0.17, color="black", lw=1.4)
+
+
+def _recovery(result: LayerDissociation) -> Figure:
+    figure, (curves, halves) = drawing.panels(2, size=(4.2, 3.3), width_ratios=[2, 1])
+    n_layers = result.record.model.n_layers
+    recovery_curves(curves, result.recovery)
+    curves.axvspan(EARLY[0] * n_layers, EARLY[1] * n_layers, color="#eeeeee", zorder=-1)
+    curves.set(xlabel="Layer patched (last token)", ylabel="Share of the gap recovered")
+    curves.legend(loc="upper left")
+    strips(halves, 0, result.depths, "half_recovery_layer")
+    halves.axhspan(EARLY[0] * n_layers, EARLY[1] * n_layers, color="#eeeeee", zorder=-1)
+    halves.set_xticks([-0.2, 0.2], ["good news", "bad news"])
+    halves.set(ylabel="Layer that recovers half", ylim=(0, n_layers + 0.5), xlim=(-0.45, 0.45))
+    return figure
+
+
+def _top_layers(result: LayerDissociation, by: str) -> Figure:
+    peaks: Any = result.peaks if by == "reading" else result.peaks[result.peaks["reading"] == SIGNED]
+    groups = list(peaks.groupby(by, sort=False))[:MAX_DOMAINS]
+    figure, (ax,) = drawing.panels(size=(1.5 + 1.5 * max(len(groups), 2), 3.4))
+    for at, (_, rows) in enumerate(groups):
+        strips(ax, at, rows, "top_layer")
+    ax.set_xticks(range(len(groups)), [name[:32].replace(", ", ",\n") for name, _ in groups])
+    ax.set(ylabel="Top layer", xlabel=by.capitalize(), ylim=(-1, result.record.model.n_layers))
+    if groups:
+        figure.legend(loc="outside upper center", ncols=2, markerscale=2)
+    return figure
+
+
+def _magnitude(result: LayerDissociation) -> Figure:
+    figure, axes = drawing.panels(2, size=(4.2, 3.2))
+    for ax, reading in zip(axes, (SIGNED, "last token, magnitude"), strict=True):
+        for (news, colour), marker in zip(CONDITION_COLOURS.items(), "o^", strict=True):
+            rows = result.peaks[(result.peaks["reading"] == reading) & (result.peaks["condition"] == news)]
+            ax.scatter(
+                rows["gap"],
+                rows["max_patch_effect"],
+                s=12,
+                marker=marker,
+                color=colour,
+                alpha=0.65,
+                lw=0,
+                label=f"{news} news",
+            )
+        drawing.zero_line(ax, vertical=True)
+        ax.set(title=reading.capitalize(), xlabel="Score gap (nats)", ylabel="Largest patch effect (nats)")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, markerscale=2)
+    return figure
+
+
+def _cells(rows: Any) -> tuple[Any, list[str]]:
+    """Effects by layer and position, and a label for each position."""
+    tokens = rows.drop_duplicates("position")
+    visible = [
+        [text.replace("\n", "↵").strip() or "␣" for text in tokens[column]] for column in ("patched_from", "token")
+    ]
+    labels = [
+        own if given == own or not raw else f"{given}→{own}"
+        for given, own, raw in zip(*visible, tokens["patched_from"], strict=True)
+    ]
+    return rows.pivot(index="layer", columns="position", values="effect"), labels
+
+
+def _grid(grid: Any) -> Figure:
+    figure, axes = drawing.panels(2, size=(5.2, 4.6))
+    for ax, (news, rows) in zip(axes, grid.groupby("condition", sort=False), strict=True):
+        effects, labels = _cells(rows)
+        ax.set_facecolor("#cccccc")
+        drawing.heatmap(
+            ax,
+            effects.set_axis(labels, axis=1),
+            "Patch effect (nats)",
+            limit=grid["effect"].abs().max() or 1,
+            origin="lower",
+        )
+        ax.set(title=f"{news.capitalize()} news", ylabel="Layer", xlabel="Token (patched from→into)")
+        ax.set_yticks(ticks := effects.index[:: max(1, len(effects) // 8)], ticks)
+    return figure
+
+
+def _grid_view(news: str, rows: Any) -> Block:
+    effects, labels = _cells(rows)
+    every = max(1, len(effects) // 16)
+    caption = f"{news.capitalize()} news: the tokens that carry the effect. Hover over a layer, or click to keep it."
+    shown = effects.iloc[::every].fillna(0).round(3)
+    return coloured_by_label(
+        caption,
+        [f" {label}" for label in labels],
+        shown.T.to_numpy().tolist(),
+        [f"layer {layer}" for layer in shown.index],
+    )

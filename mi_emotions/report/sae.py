@@ -1,0 +1,63 @@
+"""The SAE's section: its quality card and loss curves."""
+
+from functools import partial
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from mi_emotions.experiments.sae_card import MEASURES
+from mi_emotions.experiments.train_sae import TrainedSae
+from mi_emotions.report import drawing
+from mi_emotions.report.blocks import Plot, Section, Table, show
+from mi_emotions.report.drawing import BLUE, RED
+
+
+def section(result: TrainedSae) -> Section:
+    figures = result.figures
+    return Section(
+        "Is the sparse autoencoder any good?",
+        [
+            f"A top-k SAE at layer {figures['layer']}, with {figures['width']:,} latents and k = {figures['k']}, "
+            "trained on "
+            f"{figures['train_tokens']:,} tokens. {figures['dead_in_training']:.1%} of its latents never fire on "
+            "those.",
+            quality_table(figures),
+            Plot(
+                "loss",
+                "Reconstruction loss by epoch, where 1 is what predicting the mean would give. The checkpoint kept "
+                "is the best on validation topics.",
+                partial(_loss, result),
+            ),
+        ],
+    )
+
+
+def quality_table(card: dict[str, Any]) -> Table:
+    pca = f"PCA, {card['pca_components']} components"
+    rows = [
+        {"": title, "SAE": show(card["sae"][name], ".1%"), pca: show(card["pca"][name], ".1%")}
+        for name, title in MEASURES.items()
+    ]
+    rows += [
+        {
+            "": "Mean squared error (the study's measure)",
+            "SAE": show(card["sae"]["mse"], ".3g"),
+            pca: show(card["pca"]["mse"], ".3g"),
+        },
+        {"": "Active latents a token", "SAE": show(card["l0"], ".1f"), pca: "–"},
+        {"": "Latents that never fire", "SAE": show(card["dead"], ".1%"), pca: "–"},
+    ]
+    caption = f"On {card['test_tokens']:,} tokens of test topics, with 95% intervals. The largest dimension holds {card['largest_dimension_share']:.0%} of the variance."
+    return Table(caption, rows)
+
+
+def _loss(result: TrainedSae) -> Figure:
+    figure, (ax,) = drawing.panels(size=(5.6, 3.2))
+    losses, best = result.losses, result.losses.iloc[result.figures["best_epoch"] - 1]
+    ax.plot(losses["epoch"], losses["train"], "--", color=RED, label="training topics")
+    ax.plot(losses["epoch"], losses["validation"], color=BLUE, label="validation topics")
+    ax.plot(best["epoch"], best["validation"], "*", color="black", ms=11, label=f"kept: epoch {best['epoch']:.0f}")
+    ax.set(xlabel="Epoch", ylabel="Share of variance unexplained", ylim=(0, None))
+    ax.locator_params("x", integer=True)
+    ax.legend()
+    return figure

@@ -1,0 +1,246 @@
+"""The steering section: our dose-response curve, the paper's Table 4 and Figure 4, and the study's tables."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mi_emotions.experiments.steer_dose import FLUENCY_LIMIT
+from mi_emotions.experiments.steering import Steering
+from mi_emotions.experiments.trials import AXES
+from mi_emotions.report import drawing
+from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, show
+from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
+from mi_emotions.report.published import NOTE, PUBLISHED
+
+DIRECTIONS = {"good": (BLUE, "-o"), "bad": (RED, "--^"), "unembedding": (GREEN, ":s")}
+PROMPTS_SHOWN = 4
+
+
+def section(result: Steering) -> Section:
+    parts = {"dose": _dose_blocks, "score": _score_blocks, "stories": _study_blocks}
+    return Section(
+        "Can we move it?",
+        [block for name, blocks in parts.items() if name in result.figures for block in blocks(result)],
+    )
+
+
+def _dose_blocks(result: Steering) -> list[Block]:
+    figures, scorers = result.figures["dose"], result.figures["scorers"]
+    generations: Any = result.generations
+    rows = {
+        "Layer": lambda f: f["layer"],
+        "Usable range": lambda f: f"{f['usable'][0]:+g}σ to {f['usable'][1]:+g}σ",
+        "ρ of score with strength": lambda f: show(f["rho"]),
+        "... on the negative side": lambda f: show(f["rho_negative"]),
+        "... on the positive side": lambda f: show(f["rho_positive"]),
+        "... with feeling words masked": lambda f: show(f["rho_masked"]),
+        "... for each random direction": lambda f: ", ".join(show(rho) for rho in f["rho_random"]),
+        "ρ of the other axis's score with strength": lambda f: show(f["rho_other"]),
+        "Change at the range's low end (log-odds)": lambda f: show(f["shift_low"], "+.1f"),
+        "Change at its high end": lambda f: show(f["shift_high"], "+.1f"),
+        "Change from asking for the low end": lambda f: show(f["ask_low"], "+.1f"),
+        "Change from asking for the high end": lambda f: show(f["ask_high"], "+.1f"),
+        "Change from full ablation": lambda f: show(f["ablation"], "+.1f"),
+    }
+    blocks: list[Block] = [
+        "Our fitted axes are added while the model writes. Other models score the text: "
+        f"{scorers['valence']['name']} for valence and "
+        f"{scorers['arousal']['name']} for arousal. Layer and range were chosen on prompts that are not reported.",
+        Plot(
+            "dose_response",
+            "Mean score and fluency by strength, with 95% intervals over prompts. The usable range is shaded: there "
+            "perplexity "
+            f"and repetition stay under {FLUENCY_LIMIT} times the baseline's.",
+            partial(_dose, result),
+        ),
+        Table(
+            "Within the usable range, over single stories.",
+            [{"": title} | {axis.capitalize(): cell(f) for axis, f in figures.items()} for title, cell in rows.items()],
+        ),
+    ]
+    for axis, found in figures.items():
+        stories = generations[(generations["axis"] == axis) & generations["condition"].isin(["baseline", "steer"])]
+        texts = stories.drop_duplicates(["prompt", "strength"]).set_index(["prompt", "strength"])["text"]
+        side_by_side = [
+            {"Prompt": prompt}
+            | {
+                f"{axis.capitalize()} {s:+g}σ" if s else "Unsteered": texts[prompt, s]
+                for s in (found["usable"][0], 0, found["usable"][1])
+            }
+            for prompt in stories["prompt"].unique()[:PROMPTS_SHOWN]
+        ]
+        blocks.append(
+            Fold(
+                f"Stories at the ends of the usable range of {axis}",
+                [Table("The first prompts, not a selection. Each row has one seed.", side_by_side, prose=True)],
+                open=axis == AXES[0],
+            )
+        )
+    return blocks
+
+
+def dose_curve(
+    ax: Axes, dose: Any, axis: str, conditions: tuple[str, ...] = ("baseline", "steer"), **line: Any
+) -> None:
+    rows = dose[(dose["axis"] == axis) & dose["condition"].isin(conditions)].sort_values("strength")
+    drawing.band(ax, rows["strength"], rows, "score", **line)
+    ax.set(xlabel=f"{axis.capitalize()} strength (σ)", ylabel=f"Scorer's {axis} (log-odds)")
+
+
+def _dose(result: Steering) -> Figure:
+    figures = result.figures["dose"]
+    dose: Any = result.dose
+    figure, axes = drawing.panels(len(figures), 2, size=(5.0, 2.9), sharex="col", height_ratios=[3, 2])
+    for scores, fluency, (axis, found) in zip(axes, axes[len(figures) :], figures.items(), strict=False):
+        own = dose[dose["axis"] == axis]
+        steered = own[own["condition"].isin(["baseline", "steer"])].sort_values("strength")
+        dose_curve(scores, dose, axis, color=BLUE, marker="o", ms=4, label="our axis")
+        scores.plot(steered["strength"], steered["masked_score"], ":", color=BLUE, label="feeling words masked")
+        dose_curve(scores, dose, axis, ("baseline", "random"), color=GREY, ls="--", label="random directions")
+        for at, asked in enumerate(own.loc[own["condition"] == "ask", "score"]):
+            scores.axhline(asked, color=ORANGE, lw=1, ls="-.", label=None if at else "just asking")
+        scores.set(title=f"{axis.capitalize()}, layer {found['layer']}", xlabel="")
+        fluency.plot(steered["strength"], steered["perplexity_ratio"], "-s", ms=3, color=PURPLE, label="perplexity")
+        fluency.plot(steered["strength"], steered["repetition_ratio"], "--^", ms=3, color=GREEN, label="repetition")
+        drawing.zero_line(fluency, FLUENCY_LIMIT)
+        fluency.set(xlabel="Strength (σ)", ylabel="Times the baseline's", ylim=(0, None))
+        for ax in (scores, fluency):
+            ax.axvspan(*found["usable"], color="#f0f0f0", zorder=-1)
+    handles, labels = (
+        a + b for a, b in zip(axes[0].get_legend_handles_labels(), axes[-1].get_legend_handles_labels(), strict=True)
+    )
+    figure.legend(handles, labels, loc="outside upper center", ncols=3 * len(figures))
+    return figure
+
+
+def score_row(name: str, row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "Direction": name,
+        "Layer": row["layer"],
+        "Shifted up at +α": show(row["shifted_up"], ".0%"),
+        "Shifted down at −α": show(row["shifted_down"], ".0%"),
+        "Mean Δ at +α": show(row["delta_up"], "+.3f"),
+        "Mean Δ at −α": show(row["delta_down"], "+.3f"),
+        "ρ of Δ with α": show(row["rho"], "+.2f"),
+    }
+
+
+def _score_blocks(result: Steering) -> list[Block]:
+    figures = result.figures["score"]
+    rows = [score_row(name, row) for name, row in figures["directions"].items()]
+    if paper := PUBLISHED.get(result.record.model.name):
+        up, down, delta = paper.steering
+        rows.append(
+            dict(
+                zip(
+                    rows[0],
+                    [f"good ({NOTE})", "–", f"{up:.0%}", f"{down:.0%}", f"{delta:+.2f}", "–", "over 0.89"],
+                    strict=True,
+                )
+            )
+        )
+    return [
+        "The paper adds a unit mean-difference direction to the last token of neutral prompts, and reads the change "
+        "Δ in the anchor score. Late layers "
+        "write almost straight to the logits, so the anchors' own unembedding direction stands beside it.",
+        Plot(
+            "alpha_sweep",
+            "Mean Δ against α, each direction at its condition's median signed top layer (the paper's Figure 4).",
+            partial(_sweep, result),
+        ),
+        Table(
+            f"At α = ±{figures['alpha']:g}, which is {figures['alpha_share_of_norm']:.1%} of the residual's norm "
+            "there (Table 4).",
+            rows,
+        ),
+        Plot(
+            "layer_map",
+            "Mean Δ at every layer, with α as a share of the residual's norm.",
+            partial(_layer_map, result),
+        ),
+    ]
+
+
+def sweep_curves(ax: Axes, result: Steering) -> None:
+    sweep: Any = result.sweep
+    means = sweep.groupby(["direction", "layer", "alpha"], sort=False)["delta"].mean().reset_index()
+    for name, (colour, style) in DIRECTIONS.items():
+        rows = means[means["direction"] == name]
+        ax.plot(
+            rows["alpha"],
+            rows["delta"],
+            style,
+            ms=4,
+            color=colour,
+            label=f"{name}, layer {rows['layer'].iloc[0]}",
+        )
+    random = means[means["direction"].str.startswith("random")]
+    ax.scatter(random["alpha"], random["delta"], marker="_", color=GREY, label="random directions")
+    drawing.zero_line(ax)
+    ax.set(xlabel="α", ylabel="Mean Δ in anchor score (nats)")
+
+
+def _sweep(result: Steering) -> Figure:
+    figure, (ax,) = drawing.panels(size=(6.6, 3.2))
+    sweep_curves(ax, result)
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def _layer_map(result: Steering) -> Figure:
+    table: Any = result.layer_map
+    figure, axes = drawing.panels(4, size=(2.7, 3.8))
+    for ax, (name, rows) in zip(axes, table.groupby("direction", sort=False), strict=True):
+        deltas = rows.pivot(index="layer", columns="share", values="delta").rename(
+            columns=lambda share: f"{share:+.0%}"
+        )
+        limit = table.loc[(table["direction"] == "unembedding") == (name == "unembedding"), "delta"].abs().max()
+        drawing.heatmap(ax, deltas, "Mean Δ (nats)", limit=limit or 1, origin="lower")
+        ax.set(title=name.capitalize(), xlabel="α", ylabel="Layer")
+        ax.set_yticks(ticks := np.arange(0, len(deltas), max(1, len(deltas) // 8)), map(str, ticks))
+    return figure
+
+
+def _condition(row: Any) -> str:
+    return {"baseline": "baseline", "ablate": f"ablate {row['strength']:g}"}.get(
+        row["condition"], f"{row['strength']:+g}σ"
+    )
+
+
+def _study_blocks(result: Steering) -> list[Block]:
+    stories: Any = result.study_stories
+    cosines: Any = result.study_cosines
+    blocks: list[Block] = [
+        "The circumplex study steers with its own axes (principal, token means, layer "
+        f"{result.figures['stories']['layer']}). It reads the steered text with the "
+        "hook still on, which shows the push itself; reading it again with no hook shows what changed in the text."
+    ]
+    for axis, rows in stories.groupby("axis", sort=False):
+        named = rows.assign(name=rows.apply(_condition, axis=1))
+        table = [
+            {"": f"Scorer's {scored}"}
+            | {name: show(part[scored].mean(), "+.2f") for name, part in named.groupby("name", sort=False)}
+            for scored in AXES
+        ]
+        for (against, hook), part in cosines[cosines["axis"] == axis].groupby(["against", "hook"], sort=False):
+            found = {_condition(row): show(row["cosine"], "+.3f") for row in part.to_dict("records")}
+            table.append(
+                {"": f"Cosine with {against}, hook {hook}"}
+                | {name: found.get(name, "–") for name in named["name"].unique()}
+            )
+        texts = [
+            {"Condition": row["name"], "Story (first seed)": row["text"]}
+            for row in named.drop_duplicates("name").to_dict("records")
+        ]
+        with_axes = [row for row in table if "Scorer" in row[""] or " axis," in row[""]]
+        blocks += [
+            Table(f"Steering the study's {axis} axis: means over {named['seed'].nunique()} seeds.", with_axes),
+            Fold(
+                f"Its {axis} stories, and cosines with every emotion",
+                [Table("", texts, prose=True), Table("", [row for row in table if row not in with_axes])],
+            ),
+        ]
+    return blocks
