@@ -1,0 +1,90 @@
+"""The commands that work on what is already stored."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mi_emotions.cli.app import command
+from mi_emotions.errors import InputError
+from mi_emotions.models.aliases import full_name, short_name
+
+
+@command()
+def compare(
+    folders: Annotated[
+        list[Path] | None, typer.Argument(help="Models' result folders. Default: all under --out.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The root of the results, where compare.html is written.")] = Path(
+        "results"
+    ),
+) -> None:
+    """Put several models' stored results on one page."""
+    from mi_emotions.report.compare import write_comparison
+
+    found = folders or sorted({record.parent.parent for record in out.glob("*/*/result.json")})
+    print(f"Comparison: {write_comparison(found, out / 'compare.html')}")
+
+
+@command("model", "out", "study")
+def publish(
+    study: Any,
+    repo: Annotated[str, typer.Option(help="owner/name on the Hugging Face Hub.")],
+    sae: Annotated[
+        Path | None, typer.Option(help="The SAE's folder. Default: the one you trained, else saes/<model>.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make the repository public.")] = False,
+) -> None:
+    """Upload an SAE to the Hugging Face Hub, privately unless asked otherwise."""
+    from mi_emotions.sae.publishing import publish as upload
+
+    trained = Path(study.out).expanduser() / short_name(study.model) / "sae"
+    folder = sae or (trained if trained.exists() else Path("saes") / short_name(study.model))
+    for site in upload(folder, repo, public):
+        print(f"Uploaded {folder / site}. Load it with SAE.from_pretrained({repo!r}, {site!r}).")
+
+
+@command()
+def clean(
+    model: Annotated[str | None, typer.Option(help="Only this model's cache, and its downloaded weights too.")] = None,
+    out: Annotated[Path, typer.Option(help="The root of the results.")] = Path("results"),
+    cache: Annotated[bool, typer.Option("--cache", help="Remove cached activations and checkpoints.")] = False,
+    weights: Annotated[bool, typer.Option("--weights", help="Remove the downloaded weights of --model.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Show what caches and weights take up. Never removes results, stories or SAEs."""
+    from huggingface_hub import constants, scan_cache_dir
+    from rich.filesize import decimal
+
+    if weights and not model:
+        raise InputError("Name the model whose weights to remove, with --model.")
+    caches = [
+        marker.parent
+        for marker in sorted(out.glob("*/cache/CACHEDIR.TAG"))
+        if not model or marker.parts[-3] == short_name(model)
+    ]
+    for folder in caches:
+        print(
+            f"{decimal(sum(path.stat().st_size for path in folder.rglob('*') if path.is_file())):>10}  cache    "
+            f"{folder}"
+        )
+    hub = scan_cache_dir() if model and Path(constants.HF_HUB_CACHE).is_dir() else None
+    repos = (
+        [repo for repo in hub.repos if (repo.repo_type, repo.repo_id) == ("model", full_name(model))]
+        if hub and model
+        else []
+    )
+    for repo in repos:
+        print(f"{decimal(repo.size_on_disk):>10}  weights  {repo.repo_id}")
+    doomed = (caches if cache else []) + ([repo.repo_path for repo in repos] if weights else [])
+    if not doomed:
+        print(
+            "Nothing to remove."
+            if cache or weights or not (caches or repos)
+            else "Nothing was removed: add --cache, or --weights with --model."
+        )
+    elif yes or typer.confirm("Remove " + ", ".join(map(str, doomed)) + "?"):
+        for folder in doomed:
+            shutil.rmtree(folder)
+        print("Removed.")
