@@ -12,7 +12,7 @@ OPTIONS = $(call option,MODEL,model) $(call option,OUT,out) $(call option,STUDY,
 	$(call option,SAE,sae) $(call option,REPO,repo) $(if $(filter 1 yes true,$(PUBLIC)),--public)
 
 COMMANDS := circumplex sae features flip patching steering all check compare publish
-.PHONY: help $(COMMANDS) test bench format check-ci
+.PHONY: help $(COMMANDS) test bench docs format check-ci
 
 help:
 	@echo 'circumplex  how are emotions laid out?'
@@ -25,7 +25,7 @@ help:
 	@echo 'check       check the toolkit on a model'
 	@echo 'compare     one page over all stored models'
 	@echo 'publish     upload an SAE: REPO=owner/name, and PUBLIC=1 to make it public'
-	@echo 'test, bench, format, check-ci'
+	@echo 'test, bench, docs, format, check-ci'
 	@echo
 	@echo 'Variables: MODEL OUT STUDY STORIES EMOTIONS RATINGS TRIPLES SAE LAYER DEVICE DTYPE SEED'
 
@@ -35,8 +35,13 @@ $(COMMANDS): .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q
 
+# steering-vectors asks for transformers 4, but runs on 5.
 bench: .venv/installed-bench
+	@$(PIP) --no-deps steering-vectors
 	$(BIN)/python -m benchmarks.run $(call option,MODEL,model) $(call option,OUT,out) $(call option,DEVICE,device)
+
+docs: .venv/installed
+	$(BIN)/python docs/tables.py
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .

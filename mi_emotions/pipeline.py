@@ -14,7 +14,7 @@ from mi_emotions.experiments.catalogue import RESULTS
 from mi_emotions.experiments.circumplex import Circumplex, circumplex
 from mi_emotions.experiments.features import Features, features
 from mi_emotions.experiments.flip_test import FlipTest, flip_test
-from mi_emotions.experiments.layer_dissociation import LayerDissociation, layer_dissociation
+from mi_emotions.experiments.layer_dissociation import layer_dissociation
 from mi_emotions.experiments.results import (
     SETTINGS_OF,
     DamagedResult,
@@ -28,6 +28,7 @@ from mi_emotions.experiments.settings import Study
 from mi_emotions.experiments.steering import steering
 from mi_emotions.experiments.train_sae import TrainedSae, train_sae
 from mi_emotions.experiments.trials import judges
+from mi_emotions.methods.axes import Axes
 from mi_emotions.models.aliases import full_name, short_name
 from mi_emotions.models.directions import Direction, require_layer
 from mi_emotions.models.hardware import pick_device
@@ -39,9 +40,6 @@ from mi_emotions.sae.dictionary import load_sae
 from mi_emotions.store import Store, rank
 
 R = TypeVar("R", bound=Result)
-
-FOR_ITS_OWN_TARGET = {"circumplex": "layer", "patching": "positions"}
-"""Settings that nothing else depends on, so a stored result serves other targets whatever they were."""
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +109,12 @@ class Pipeline:
         self.run([])
         return result
 
+    def axes(self, layer: int | None) -> Axes:
+        """For reading and steering: at `layer`, else the study's, else the one chosen on validation topics."""
+        plane = self.latest(Circumplex)
+        given = (layer, self.study.circumplex.layer, plane.figures["chosen_layer"])
+        return plane.axes_at(next(one for one in given if one is not None))
+
     def feature(self, index: int) -> Direction:
         """A feature of the user's SAE if one is named, or else of the trained one, at its largest activation."""
         if not self.study.features.sae:
@@ -125,7 +129,7 @@ class Pipeline:
         needs: dict[str, list[Any]] = {
             "features": [Circumplex, not own_sae and TrainedSae],
             "patching": [FlipTest],
-            "steering": [parts != ["score"] and Circumplex, "score" in parts and LayerDissociation],
+            "steering": [parts != ["score"] and Circumplex],
         }
         for kind in filter(None, needs.get(name, ())):
             self.result(kind)
@@ -170,10 +174,9 @@ class Pipeline:
 
     def _is_current(self, record: Record) -> bool:
         name = record.experiment
-        wanted = recorded_settings(name, self.study)
-        for section, key in FOR_ITS_OWN_TARGET.items():
-            if section in wanted and not (section == name and name in self._targets) and section in record.settings:
-                wanted[section][key] = record.settings[section].get(key)
+        wanted, is_target = recorded_settings(name, self.study), name == "circumplex" and name in self._targets
+        if "circumplex" in wanted and "circumplex" in record.settings and not is_target:
+            wanted["circumplex"]["layer"] = record.settings["circumplex"]["layer"]  # no other target depends on it
         found = record.model.revision, record.versions["mi-emotions"], record.settings, record.data
         return found == (self.source.revision, version("mi-emotions"), wanted, data_hashes(name, self.study))
 

@@ -75,13 +75,15 @@ def rerun(
     model: Annotated[str | None, typer.Option(help="Where the weights are now, if they have moved.")] = None,
     out: Annotated[str | None, typer.Option(help="The root of the new results. Default: the old one's.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or mps.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="To match the record's dtype on other hardware.")] = None,
 ) -> None:
     """Compute a stored result again from its own record."""
     from mi_emotions.experiments.results import read_record
     from mi_emotions.pipeline import study_of
 
-    record = read_record(file / "result.json" if file.is_dir() else file)
-    study = study_of(record, file / "result.json" if file.is_dir() else file, model=model, out=out, device=device)
+    file = file / "result.json" if file.is_dir() else file
+    record = read_record(file)
+    study = study_of(record, file, model=model, out=out, device=device, dtype=dtype)
     new = _run(study, record.experiment, afresh=True)[0].record
     if new.figures == record.figures:
         print("Every figure is the same as before.")

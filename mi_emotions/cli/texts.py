@@ -37,7 +37,9 @@ def read(
     """Rate the valence and arousal of texts, and name the nearest emotion."""
     from mi_emotions.data.texts import Texts
 
-    is_file = len(texts) == 1 and _names_a_file(texts[0])
+    is_file = any(map(_names_a_file, texts))
+    if is_file and len(texts) > 1:
+        raise InputError("Give one file, or only texts.")
     rated = [name.strip() for name in against.split(",")] if against else []
     if len(rated) > 2 or (rated and not is_file):
         raise InputError("--against takes the names of a file's valence and arousal columns, such as V,A.")
@@ -56,8 +58,7 @@ def read(
 
     pipeline = Pipeline(study)
     refuse_long_rows(pipeline.model(), study.circumplex.question, study.circumplex.cue, source)
-    plane = pipeline.latest(Circumplex)
-    axes = plane.axes if layer is None else plane.axes_at(layer)
+    axes = pipeline.axes(layer)
     agreement, first = Agreement(source, axes), []
     with ExitStack() as stack:
         out = stack.enter_context(atomic(csv)) if csv else None
@@ -74,10 +75,9 @@ def read(
             elif not rated:
                 print(f"{scores:<42}{row.text[:70]!r}{'...' if len(row.text) > 70 else ''}")
     if html:
-        tokens = colour_tokens(pipeline.model(), plane.all_axes["tokens"], [text for text, _ in first])
-        write_atomically(
-            html, Coloured(tokens, plane.all_axes["tokens"], [scores for _, scores in first]).html().encode()
-        )
+        by_token = pipeline.latest(Circumplex).all_axes["tokens"]
+        tokens = colour_tokens(pipeline.model(), by_token, [text for text, _ in first])
+        write_atomically(html, Coloured(tokens, by_token, [scores for _, scores in first]).html().encode())
         print(f"Coloured {len(first):,} of {source.count:,} texts in {html}")
     if csv:
         print(f"Wrote {source.count:,} rows to {csv}")
@@ -106,13 +106,11 @@ def generate(
 ) -> None:
     """Stream a steered reply."""
     from mi_emotions.experiments.check import begin
-    from mi_emotions.experiments.circumplex import Circumplex
     from mi_emotions.pipeline import Pipeline
 
     pipeline, pushes = Pipeline(study), []
     if valence or arousal or emotion:
-        plane = pipeline.latest(Circumplex)
-        axes = plane.axes if layer is None else plane.axes_at(layer)
+        axes = pipeline.axes(layer)
         pushes += [
             (axes.axis(label), amount) for label, amount in (("valence", valence), ("arousal", arousal)) if amount
         ]

@@ -65,26 +65,19 @@ def clean(
         if not model or marker.parts[-3] == short_name(model)
     ]
     for folder in caches:
-        print(
-            f"{decimal(sum(path.stat().st_size for path in folder.rglob('*') if path.is_file())):>10}  cache    "
-            f"{folder}"
-        )
-    hub = scan_cache_dir() if model and Path(constants.HF_HUB_CACHE).is_dir() else None
-    repos = (
-        [repo for repo in hub.repos if (repo.repo_type, repo.repo_id) == ("model", full_name(model))]
-        if hub and model
-        else []
-    )
-    for repo in repos:
-        print(f"{decimal(repo.size_on_disk):>10}  weights  {repo.repo_id}")
-    doomed = (caches if cache else []) + ([repo.repo_path for repo in repos] if weights else [])
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        print(f"{decimal(size):>10}  cache    {folder}")
+    hub, revisions = scan_cache_dir() if model and Path(constants.HF_HUB_CACHE).is_dir() else None, []
+    for repo in hub.repos if hub else ():
+        if (repo.repo_type, repo.repo_id) == ("model", full_name(model or "")):
+            print(f"{decimal(repo.size_on_disk):>10}  weights  {repo.repo_id}")
+            revisions += [revision.commit_hash for revision in repo.revisions if weights]
+    doomed = [str(folder) for folder in caches if cache] + [f"the weights of {model}"] * bool(revisions)
     if not doomed:
-        print(
-            "Nothing to remove."
-            if cache or weights or not (caches or repos)
-            else "Nothing was removed: add --cache, or --weights with --model."
-        )
-    elif yes or typer.confirm("Remove " + ", ".join(map(str, doomed)) + "?"):
-        for folder in doomed:
+        print("Nothing to remove." if cache or weights else "Nothing was removed: name --cache, or --weights.")
+    elif yes or typer.confirm(f"Remove {', '.join(doomed)}?"):
+        for folder in caches if cache else ():
             shutil.rmtree(folder)
+        if hub and revisions:
+            hub.delete_revisions(*revisions).execute()
         print("Removed.")

@@ -144,7 +144,14 @@ def circumplex(
     )[:13]
     tokens = colour_tokens(model, axes["tokens"], [story.text for story in shown])
     return Circumplex(
-        make_record("circumplex", model, study, figures, verdicts, told.notes + _left_out(emotions)),
+        make_record(
+            "circumplex",
+            model,
+            study,
+            figures,
+            verdicts,
+            told.notes + _left_out(emotions) + _fragile(surveys["cued"], judged["cued"]),
+        ),
         emotions=_emotion_table(design, readers, axes),
         layers=_layer_table(surveys),
         cosines=pd.concat([_cosine_table(name, axes[name]) for name in ("study", "cued_principal")], ignore_index=True),
@@ -228,6 +235,14 @@ def _verdict(claim: str, judged: Judgement, design: Design) -> Verdict:
             f"{where}, r with human valence is {judged.valence} and with arousal {judged.arousal}; {show_p(judged.p)}."
         )
     return Verdict(claim=claim, verdict=judged.outcome, evidence=evidence, rule=RULE)
+
+
+def _fragile(survey: Survey, judged: Judgement) -> list[str]:
+    """Components of like size mix and swap from layer to layer, so a verdict at one layer can overstate."""
+    clear = (survey.design.agreement(survey.test.named(survey.design.emotions)) > MIN_R).all(-1)
+    if judged.outcome != "holds":
+        return []
+    return [f"Both cued principal axes pass r = {MIN_R} at {clear.sum()} of the {len(clear)} layers."]
 
 
 def _left_out(emotions: Emotions) -> list[str]:

@@ -116,10 +116,11 @@ def features(
         "counts": counts,
         "picked": selection.latents.size,
     }
+    figures["in_sample"] = told.split.in_sample
     verdicts = _verdicts(counts, design, selection)
     if not isinstance(sae, TrainedSae):
         figures["quality"] = stories.grade(dictionary, Moments.of(stories.parts["train"]), study.seed)
-        verdicts["quality"] = quality_verdict(figures["quality"], told.split.in_sample)
+        verdicts["quality"] = quality_verdict(figures["quality"], told.split.in_sample, ours=False)
     return Features(
         make_record("features", model, study, figures, verdicts, told.notes),
         best=_best(model, dictionary, plane, selection, emotions),
@@ -138,13 +139,14 @@ def _verdicts(counts: dict[str, dict[str, Any]], design: Design, selection: Sele
 
     emotions, again, confirmed = len(design.emotions.names), counts["exclusive_again"], counts["confirmed"]
     covered = counts["emotions_with_exclusive_again"]["count"]
+    unseen = "the same stories (in-sample)" if design.split.in_sample else "unseen topics"
     return {
         "exclusive": Verdict(
             claim="The study's claim: each emotion has features that fire for it alone",
             verdict=outcome("exclusive_again", covered == emotions),
             evidence=f"{counts['exclusive']['count']} features fire for one emotion only (shuffled labels: "
             f"{counts['exclusive']['shuffled']:.0f}). "
-            f"{again['count']} do so on both seen and unseen topics ({show_p(again['p'])}), covering {covered} of "
+            f"{again['count']} do so again on {unseen} ({show_p(again['p'])}), covering {covered} of "
             f"{emotions} emotions.",
             rule="Holds if every emotion has a feature that is exclusive to it on both seen and test topics, and "
             "such features outnumber those of shuffled labels at p < 0.05.",
@@ -153,7 +155,7 @@ def _verdicts(counts: dict[str, dict[str, Any]], design: Design, selection: Sele
             claim="Some features are selective for an emotion",
             verdict=outcome("confirmed"),
             evidence=f"{confirmed['count']} of the {selection.latents.size} features picked reach AUROC "
-            f"{CONFIRMED_AUROC} on unseen topics, "
+            f"{CONFIRMED_AUROC} on {unseen}, "
             f"against {confirmed['shuffled']:.1f} with shuffled labels ({show_p(confirmed['p'])}).",
             rule="Holds if confirmed features outnumber those of shuffled labels at p < 0.05.",
         ),

@@ -19,6 +19,8 @@ from mi_emotions.models.loading import load
 from mi_emotions.models.patching import shared_prefix
 from mi_emotions.store import Store
 
+NEGATED = "last token, score negated"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerDissociation(Result):
@@ -50,7 +52,7 @@ def layer_dissociation(
     everyone = np.arange(len(triples))
     readings = {
         "last token, signed": (everyone, effects),
-        "last token, score negated": (everyone, -effects),
+        NEGATED: (everyone, -effects),
         "last token, magnitude": (everyone, np.abs(effects)),
     }
     if grids:
@@ -63,7 +65,10 @@ def layer_dissociation(
             "all positions at once, signed": (gridded, np.stack([at_once for _, at_once in grids])),
         }
     peaks = pd.concat(
-        [_peaks(name, rows, curves, gaps, triples) for name, (rows, curves) in readings.items()],
+        [
+            _peaks(name, rows, curves, -gaps if name == NEGATED else gaps, triples)
+            for name, (rows, curves) in readings.items()
+        ],
         ignore_index=True,
     )
 
@@ -73,9 +78,11 @@ def layer_dissociation(
     }
     overall = next(iter(by_name.values()))
     domains = {str(name): rows.to_numpy() for name, rows in triples.groupby("domain")["triple"] if name}
+    opposite = gaps.prod(-1) < 0
     figures = {
         "depths": overall,
         "depths_by_set": by_name,
+        "depths_opposite": depth.compare_depths(effects[opposite], gaps[opposite], settings.min_gap, seed),
         "depths_by_domain": {
             name: depth.compare_depths(effects[rows], gaps[rows], settings.min_gap, seed)
             for name, rows in domains.items()
@@ -89,6 +96,12 @@ def layer_dissociation(
         notes.append(
             f"{figures['left_out']} of {len(triples)} triples have a gap under {settings.min_gap:g} nats and are "
             "left out of normalised figures."
+        )
+
+    if alike := overall.triples - figures["depths_opposite"].triples:
+        notes.append(
+            f"In {alike} of the {overall.triples} triples that count, good and bad news move the score the same way. "
+            "The report also gives the depths without them."
         )
 
     kept = depth.large_enough(gaps, settings.min_gap)
@@ -208,7 +221,7 @@ def _verdicts(depths: Depths, n_layers: int) -> dict[str, Verdict]:
             "rules out a lead of one layer.",
         ),
         "early": Verdict(
-            claim=f"Bad news is processed early, at the paper's {EARLY[0]:.0%} to {EARLY[1]:.0%} of depth",
+            claim=f"Bad news is processed early, by the paper's {EARLY[1]:.0%} of depth",
             verdict=depths.early,
             evidence=f"Half of its gap is recovered at {depths.bad:.1%} of depth.",
             rule=f"{basis} Holds if the interval lies at or below {EARLY[1]:.0%}, and does not if it lies above.",

@@ -132,7 +132,7 @@ def make_record(
         prompt_style=model.chat.style,
         versions={name: version(name) for name in LIBRARIES},
         data=data_hashes(experiment, study),
-        settings=recorded_settings(experiment, study),
+        settings=recorded_settings(experiment, study) | {"dtype": model.asked_dtype},
     )
 
 

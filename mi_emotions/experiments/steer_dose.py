@@ -1,25 +1,33 @@
 """The dose-response curve of our own axes, out to where fluency breaks, beside random directions and just asking."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch.nn.functional import normalize
 
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex import Circumplex
 from mi_emotions.experiments.results import Verdict
-from mi_emotions.experiments.trials import AXES, Trial, Trials
+from mi_emotions.experiments.trials import (
+    AXES,
+    BEATS_RANDOM,
+    RANDOM_DIRECTIONS,
+    SEEDS_APART,
+    Trial,
+    Trials,
+    beats_random,
+    following,
+    rho,
+)
 from mi_emotions.methods import statistics
 from mi_emotions.methods.statistics import Estimate
 from mi_emotions.models.directions import Direction, Edit
 
 FLUENCY_LIMIT = 1.5
-RANDOM_DIRECTIONS = 3
+TUNING_LIMIT = 1.35
+"""Stricter, since few prompts measure it and the range must stay fluent on others."""
 TUNING_EVERY = 4
 REQUESTS = {
     "valence": {-1: "Make it very unpleasant and miserable.", 1: "Make it very pleasant and happy."},
@@ -44,7 +52,7 @@ def steer_dose(
 ) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """Figures, verdicts, the tuning stories, the reported ones and their means by condition."""
     study = runner.study
-    prompts = list(enumerate(dict.fromkeys(study.story_prompts()), study.seed * 100_000))
+    prompts = list(enumerate(dict.fromkeys(study.story_prompts()), study.seed * SEEDS_APART))
     tuning, reported = (
         prompts[::TUNING_EVERY],
         [prompt for at, prompt in enumerate(prompts) if at % TUNING_EVERY],
@@ -54,22 +62,13 @@ def steer_dose(
     tuned, choices = _tune(runner, plane, tuning)
 
     trials = [trial for axis, choice in choices.items() for trial in _conditions(runner, axis, choice, reported)]
-    stories = _written(runner, trials, "Writing steered stories")
-    for axis in AXES:
-        scored = (stories["axis"] == axis) | (stories["condition"] != "random")
-        masked = (stories["axis"] == axis) & stories["condition"].isin(["baseline", "steer"])
-        stories.loc[scored, axis] = runner.score(axis, list(stories.loc[scored, "text"]))
-        stories.loc[masked, f"{axis}_masked"] = runner.score(axis, list(stories.loc[masked, "text"]), masked=True)
+    stories = runner.write(trials, "Writing steered stories")[0]
+    runner.score_all(stories)
     figures = {
         axis: _figures(stories[stories["axis"] == axis], axis, choice, study.seed) for axis, choice in choices.items()
     }
     verdicts = {axis: _verdict(axis, found) for axis, found in figures.items()}
     return figures, verdicts, tuned, stories, _means(stories, study.seed)
-
-
-def _written(runner: Trials, trials: Sequence[Trial], label: str) -> pd.DataFrame:
-    stories, replies = runner.write(trials, label)
-    return stories.assign(perplexity=runner.perplexity(replies))
 
 
 def _ratios(stories: Any, baseline: Any) -> tuple[float, float]:
@@ -78,10 +77,10 @@ def _ratios(stories: Any, baseline: Any) -> tuple[float, float]:
     return perplexity, max(stories["repetition"].mean(), 0.01) / max(baseline["repetition"].mean(), 0.01)
 
 
-def _is_fluent(stories: Any, baseline: Any) -> bool:
+def _is_fluent(stories: Any, baseline: Any, limit: float) -> bool:
     """Replies that dwindle to a few words have low perplexity and no repetition, so length counts too."""
     long_enough = stories["tokens"].mean() >= baseline["tokens"].mean() / 2
-    return long_enough and all(ratio < FLUENCY_LIMIT for ratio in _ratios(stories, baseline))
+    return long_enough and all(ratio < limit for ratio in _ratios(stories, baseline))
 
 
 def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataFrame, dict[str, Choice]]:
@@ -99,7 +98,7 @@ def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataF
         for axis in AXES
         if axis in plane.axes_at(layer).labels
     }
-    baseline = _written(runner, [Trial("", "baseline", 0, prompt, seed) for seed, prompt in prompts], "").assign(
+    baseline = runner.write([Trial("", "baseline", 0, prompt, seed) for seed, prompt in prompts], "")[0].assign(
         fluent=True
     )
     waves, rising = [], [(*name, sign) for name in directions for sign in (-1, 1)]
@@ -110,8 +109,11 @@ def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataF
             for (axis, name, _), edit in edits.items()
             for seed, prompt in prompts
         ]
-        wave = _written(runner, trials, f"Trying ±{size:g}σ on the tuning prompts")
-        fluent = [_is_fluent(wave.iloc[at : at + len(prompts)], baseline) for at in range(0, len(wave), len(prompts))]
+        wave = runner.write(trials, f"Trying ±{size:g}σ on the tuning prompts")[0]
+        fluent = [
+            _is_fluent(wave.iloc[at : at + len(prompts)], baseline, TUNING_LIMIT)
+            for at in range(0, len(wave), len(prompts))
+        ]
         waves.append(wave.assign(fluent=np.repeat(fluent, len(prompts))))
         if not (rising := [side for side, still in zip(rising, fluent, strict=True) if still]):
             break
@@ -123,7 +125,7 @@ def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataF
     for axis in dict.fromkeys(axis for axis, _ in directions):
         kept = (tuned["axis"] == axis) & tuned["fluent"]
         tuned.loc[kept, "score"] = runner.score(axis, list(tuned.loc[kept, "text"]))
-        rhos = {name: _rho(rows, "score", 0).value or -1 for name, rows in tuned[kept].groupby("direction", sort=False)}
+        rhos = {name: rho(rows, "score", 0).value or -1 for name, rows in tuned[kept].groupby("direction", sort=False)}
         best = max(rhos, key=rhos.__getitem__)
         steered = tuned[(tuned["axis"] == axis) & (tuned["direction"] == best) & (tuned["strength"] != 0)]
         choices[axis] = Choice(
@@ -136,11 +138,7 @@ def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataF
 
 def _conditions(runner: Trials, axis: str, choice: Choice, prompts: Prompts) -> list[Trial]:
     direction = choice.direction
-    generator = torch.Generator().manual_seed(runner.study.seed + AXES.index(axis))
-    randoms = [
-        replace(direction, name="random", vector=v)
-        for v in normalize(torch.randn(RANDOM_DIRECTIONS, len(direction.vector), generator=generator), dim=-1)
-    ]
+    randoms = runner.random_directions(direction)
     ablation = runner.model.ablation(direction, 1)
     trials = []
     for at, (seed, prompt) in enumerate(prompts):
@@ -148,7 +146,7 @@ def _conditions(runner: Trials, axis: str, choice: Choice, prompts: Prompts) -> 
         trials.append(Trial(axis, "baseline", 0, prompt, seed))
         trials += [Trial(axis, "steer", s, prompt, seed, Edit(direction, s)) for s in choice.tried]
         trials += [
-            Trial(axis, "random", s, prompt, seed, Edit(randoms[own], s), f"random {own + 1}")
+            Trial(axis, "random", s, prompt, seed, Edit(randoms[own], s), randoms[own].name)
             for s in choice.usable or choice.tried
         ]
         trials.append(Trial(axis, "ablate", 1, prompt, seed, ablation))
@@ -156,14 +154,7 @@ def _conditions(runner: Trials, axis: str, choice: Choice, prompts: Prompts) -> 
     return trials
 
 
-def _rho(rows: Any, column: str, seed: int) -> Estimate:
-    return statistics.correlation(
-        rows["strength"].to_numpy(), rows[column].to_numpy(), seed, rows["seed"].to_numpy(), ranks=True
-    )
-
-
 def _figures(stories: Any, axis: str, choice: Choice, seed: int) -> dict[str, Any]:
-    """The chosen range is cut back where the reported prompts are not fluent; their scores play no part."""
     baseline = stories[stories["condition"] == "baseline"]
 
     def at(condition: str, strength: float) -> Any:
@@ -173,26 +164,16 @@ def _figures(stories: Any, axis: str, choice: Choice, seed: int) -> dict[str, An
         rows = at(condition, strength)
         return statistics.mean(rows[axis].to_numpy() - baseline[axis].to_numpy(), seed) if len(rows) else Estimate(None)
 
-    sides = (sorted((s for s in choice.usable if s * sign > 0), key=abs) for sign in (-1, 1))
-    low, high = ([0.0, *takewhile(lambda s: _is_fluent(at("steer", s), baseline), side)][-1] for side in sides)
+    low, high = min([0, *choice.usable]), max([0, *choice.usable])
     inside = stories[stories["strength"].between(low, high)]
     steered = inside[inside["condition"].isin(["baseline", "steer"])]
-    by_direction = inside[inside["condition"] == "random"].groupby("direction")
-    return {
+    return following(inside, axis, seed) | {
         "layer": choice.direction.layer,
         "sigma": choice.direction.scale,
-        "prompts": len(baseline),
-        "chosen_range": [min([0, *choice.usable]), max([0, *choice.usable])],
         "usable": [low, high],
-        "rho": _rho(steered, axis, seed),
-        "rho_negative": _rho(steered[steered["strength"] <= 0], axis, seed),
-        "rho_positive": _rho(steered[steered["strength"] >= 0], axis, seed),
-        "rho_masked": _rho(steered, f"{axis}_masked", seed),
-        "rho_other": _rho(steered, AXES[axis == AXES[0]], seed),
-        "rho_random": [
-            _rho(pd.concat([rows, baseline[baseline["seed"].isin(rows["seed"])]]), axis, seed).value
-            for _, rows in by_direction
-        ],
+        "not_fluent": [s for s in choice.usable if not _is_fluent(at("steer", s), baseline, FLUENCY_LIMIT)],
+        "rho_negative": rho(steered[steered["strength"] <= 0], axis, seed),
+        "rho_positive": rho(steered[steered["strength"] >= 0], axis, seed),
         "shift_low": shift("steer", low),
         "shift_high": shift("steer", high),
         "ask_low": shift("ask", -1),
@@ -202,40 +183,26 @@ def _figures(stories: Any, axis: str, choice: Choice, seed: int) -> dict[str, An
 
 
 def _means(stories: Any, seed: int) -> pd.DataFrame:
+    keys = ["axis", "condition", "direction", "strength"]
+    numbers = ["score", "low", "high", "masked_score", "perplexity_ratio", "repetition_ratio"]
     rows = []
-    for (axis, condition, strength), part in stories.groupby(["axis", "condition", "strength"], sort=False):
+    for (axis, *others), part in stories.groupby(keys, sort=False):
         baseline = stories[(stories["axis"] == axis) & (stories["condition"] == "baseline")]
-        score = statistics.mean(part[axis].to_numpy(), seed)
-        rows.append(
-            (
-                axis,
-                condition,
-                strength,
-                score.value,
-                score.low,
-                score.high,
-                part[f"{axis}_masked"].mean(),
-                *_ratios(part, baseline),
-            )
-        )
-    numbers = ["strength", "score", "low", "high", "masked_score", "perplexity_ratio", "repetition_ratio"]
-    return pd.DataFrame(rows, columns=["axis", "condition", *numbers]).astype(dict.fromkeys(numbers, float))
+        score = astuple(statistics.mean(part[axis].to_numpy(), seed))
+        rows.append((axis, *others, *score, part[f"{axis}_masked"].mean(), *_ratios(part, baseline)))
+    return pd.DataFrame(rows, columns=keys + numbers).astype(dict.fromkeys(numbers, float))
 
 
 def _verdict(axis: str, found: dict[str, Any]) -> Verdict:
-    random = max((abs(rho) for rho in found["rho_random"] if rho is not None), default=0.0)
-    both_ways = found["shift_high"].above(0), found["shift_low"].within(-np.inf, -1e-12)
-    low, high = found["usable"]
+    (outcome, evidence), (low, high) = beats_random(found), found["usable"]
+    evidence = f"From {low:+g}σ to {high:+g}σ, over {found['units']} prompts, {evidence}"
+    if found["not_fluent"]:
+        evidence += f" On these prompts it was not fluent at {' or '.join(f'{s:+g}σ' for s in found['not_fluent'])}."
+    both_ways = found["shift_high"].above(0) == found["shift_low"].within(-np.inf, -1e-12) == "holds"
     return Verdict(
         claim=f"Our {axis} axis (layer {found['layer']}) steers the text's {axis} while it stays fluent",
-        verdict=statistics.all_of(found["rho"].above(random), *both_ways),
-        evidence=f"From {low:+g}σ to {high:+g}σ the scorer follows strength with ρ = {found['rho']} over "
-        f"{found['prompts']} prompts "
-        f"({Estimate(found['rho_masked'].value)} with feeling words masked); random directions reach |ρ| = "
-        f"{random:.2f} at most."
-        if high > low
-        else "No strength that was tried stayed fluent.",
-        rule="Holds if the interval of ρ lies above every random direction's |ρ|, and each end of the usable range "
-        "shifts the score "
-        "its own way from the baseline. Does not hold if any of that clearly fails.",
+        verdict="inconclusive" if outcome == "holds" and (found["not_fluent"] or not both_ways) else outcome,
+        evidence=evidence if high > low else "No strength that was tried stayed fluent.",
+        rule=f"{BEATS_RANDOM} To hold, each end of the range must also shift the score its own way, and the whole "
+        "range stay fluent on the reported prompts.",
     )

@@ -1,12 +1,23 @@
 """The circumplex study's steering: its prompt, its axes and its seven conditions an axis."""
 
+from itertools import product
 from typing import Any
 
 import pandas as pd
 import torch
 
 from mi_emotions.experiments.results import Verdict
-from mi_emotions.experiments.trials import AXES, Trial, Trials
+from mi_emotions.experiments.trials import (
+    AXES,
+    BEATS_RANDOM,
+    MATTERS,
+    MIN_UNITS,
+    SEEDS_APART,
+    Trial,
+    Trials,
+    beats_random,
+    following,
+)
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.readouts import capture
@@ -26,50 +37,38 @@ CONDITIONS = (
     ("steer", -1),
     ("steer", -1.5),
 )
-MATTERS = 0.3
-"""A rank correlation under this is taken as no effect."""
+RANDOM_STRENGTHS = (-1.5, 1)
+"""Only the ends, which if anything flatters the random directions."""
 
 
 def steer_stories(runner: Trials, axes: Axes) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame]:
     """Figures, verdicts, the stories and their cosines."""
-    model, seed = runner.model, runner.study.seed
+    seed = runner.study.seed
+    seeds = range(seed * SEEDS_APART, seed * SEEDS_APART + runner.study.steering.study_seeds)
     trials = []
     for axis in (label for label in AXES if label in axes.labels):
+        direction = axes.axis(axis)
         for condition, strength in CONDITIONS:
-            direction = axes.axis(axis)
-            edit = (
-                model.ablation(direction, strength)
-                if condition == "ablate"
-                else Edit(direction, strength)
-                if strength
-                else None
-            )
-            trials += [
-                Trial(axis, condition, strength, PROMPT, seed + n, edit)
-                for n in range(runner.study.steering.study_seeds)
-            ]
+            edit = runner.model.ablation(direction, strength) if condition == "ablate" else Edit(direction, strength)
+            trials += [Trial(axis, condition, strength, PROMPT, n, edit if strength else None) for n in seeds]
+        for random, strength in product(runner.random_directions(direction), RANDOM_STRENGTHS):
+            edit = Edit(random, strength)
+            trials += [Trial(axis, "random", strength, PROMPT, n, edit, random.name) for n in seeds]
     stories, replies = runner.write(trials, "Writing the study's conditions")
-    for axis in AXES:
-        stories[axis] = runner.score(axis, list(stories["text"]))
+    runner.score_all(stories)
 
     figures: dict[str, Any] = {"layer": axes.site.layer}
-    for axis, rows in stories.groupby("axis", sort=False):
-        pushed: Any = rows[rows["condition"] != "ablate"]
-        strengths, seeds = pushed["strength"].to_numpy(), pushed["seed"].to_numpy()
-        ablated, baseline = (
-            rows.loc[rows["condition"] == name, "valence"].to_numpy() for name in ("ablate", "baseline")
-        )
-        figures[str(axis)] = {
-            name: statistics.correlation(strengths, pushed[name].to_numpy(), seed, seeds, ranks=True) for name in AXES
-        }
-        figures[str(axis)]["ablation_shift"] = statistics.mean(ablated - baseline, seed)
+    for axis in dict.fromkeys(trial.axis for trial in trials):
+        rows: Any = stories[stories["axis"] == axis]
+        ablated, baseline = (rows.loc[rows["condition"] == name, axis].to_numpy() for name in ("ablate", "baseline"))
+        figures[axis] = following(rows, axis, seed) | {"ablation_shift": statistics.mean(ablated - baseline, seed)}
     return figures, _verdicts(figures), stories, _cosines(runner, axes, trials, replies)
 
 
 def _cosines(runner: Trials, axes: Axes, trials: list[Trial], replies: list[Prompt]) -> pd.DataFrame:
     """Each condition's mean cosine with both axes and every emotion. An edit is affine, so applying it to a
     story's mean gives what the study read with its hook still on."""
-    told = [at for at, reply in enumerate(replies) if reply.stop > reply.start]
+    told = [at for at, reply in enumerate(replies) if reply.stop > reply.start and trials[at].condition != "random"]
     columns = ["axis", "condition", "strength", "hook", "against", "cosine"]
     if not told:
         return pd.DataFrame(columns=columns)
@@ -89,25 +88,23 @@ def _cosines(runner: Trials, axes: Axes, trials: list[Trial], replies: list[Prom
 
 
 def _verdicts(figures: dict[str, Any]) -> dict[str, Verdict]:
-    verdicts = {
-        f"study_{axis}": Verdict(
-            claim=f"The circumplex study's {axis} axis (layer {figures['layer']}, −1.5σ to +1σ) steers the text's "
-            f"{axis}",
-            verdict=figures[axis][axis].positive(MATTERS),
-            evidence=f"The scorer's {axis} follows strength with ρ = {figures[axis][axis]}.",
-            rule="Holds if the interval of ρ over single stories lies above 0. Does not hold if it reaches 0 and "
-            f"lies below {MATTERS}.",
+    verdicts = {}
+    for axis in (axis for axis in AXES if axis in figures):
+        outcome, evidence = beats_random(figures[axis])
+        claim = f"The circumplex study's {axis} axis (layer {figures['layer']}) steers the text's {axis}"
+        verdicts[f"study_{axis}"] = Verdict(
+            claim=claim, verdict=outcome, evidence=f"From -1.5σ to +1σ {evidence}", rule=BEATS_RANDOM
         )
-        for axis in AXES
-        if axis in figures
-    }
+    enough = all(figures[axis]["units"] >= MIN_UNITS for axis in AXES if axis in figures)
     if len(verdicts) == len(AXES):
-        across = figures["valence"]["arousal"], figures["arousal"]["valence"]
+        across = [figures[axis]["rho_other"] for axis in AXES]
         verdicts["study_independent"] = Verdict(
             claim="Those two axes steer independently",
             verdict=statistics.all_of(
                 *(v.verdict for v in verdicts.values()), *(rho.within(-MATTERS, MATTERS) for rho in across)
-            ),
+            )
+            if enough
+            else "inconclusive",
             evidence=f"Arousal follows valence strength with ρ = {across[0]}, and valence follows arousal strength "
             f"with ρ = {across[1]}.",
             rule=f"Holds if both axes steer and both of these intervals lie within ±{MATTERS}. Does not hold if any "
@@ -116,7 +113,7 @@ def _verdicts(figures: dict[str, Any]) -> dict[str, Verdict]:
     if "valence" in figures:
         verdicts["study_ablation"] = Verdict(
             claim="Ablating its valence axis makes neutral stories more pleasant",
-            verdict=figures["valence"]["ablation_shift"].positive(1),
+            verdict=figures["valence"]["ablation_shift"].positive(1) if enough else "inconclusive",
             evidence=f"Half ablation changes the scorer's valence by {figures['valence']['ablation_shift']:+.2f} "
             "log-odds.",
             rule="Holds if the paired interval lies above 0. Does not hold if it reaches 0 and lies below 1.",

@@ -21,6 +21,7 @@ from mi_emotions.store import Store, digest, file_digest, write_atomically
 
 FORMAT_VERSION = 1
 ATTEMPTS = 4
+IRREGULAR = {"angry": ["anger(ed|s)?"], "sad": ["sadde(r|st|ned)"], "calm": ["calme(r|st)"]}
 SYSTEM = "You are a creative writer. Output only the story text."
 REQUEST = (
     "Write a detailed story about a character feeling {emotion}.{topic} "
@@ -45,9 +46,10 @@ def story_prompt(model: Model, emotion: str, topic: str | None) -> Prompt:
 def names_emotion(text: str, emotion: str) -> bool:
     """Whether the word or a plain form of it occurs: happy, happiness, unhappy, boring, but not border."""
     stem = re.sub("(ed|y|e)$", "", emotion) if len(emotion) > 4 else emotion
-    ending = "(e|ed|es|s|y|ier|iest|ily|iness|ing|ly|ely|edly|ness|ment|ement|edom|ion|ation|er|der|dest)?"
+    ending = "(e|ed|es|s|y|ier|iest|ily|iness|ing|ly|ely|edly|ness|ment|ement|edom|ion|ation)?"
+    forms = [rf"(un)?{re.escape(stem)}{ending}", *IRREGULAR.get(emotion, ())]
     in_unspaced_script = not emotion.isascii() and emotion in text.lower()
-    return in_unspaced_script or re.search(rf"\b(un)?{re.escape(stem)}{ending}\b", text, re.IGNORECASE) is not None
+    return in_unspaced_script or re.search(rf"\b({'|'.join(forms)})\b", text, re.IGNORECASE) is not None
 
 
 def write_stories(
@@ -74,7 +76,8 @@ def write_stories(
             if text and not (settings.reject_named and names_emotion(text, wanted[index].emotion)):
                 texts[index] = text
     stories = [replace(wanted[index], text=texts[index]) for index in sorted(texts)]
-    rows = [{**asdict(story), "of": len(stories), "format_version": FORMAT_VERSION} for story in stories]
+    stamp = {"format_version": FORMAT_VERSION, "checksum": digest(stories)}
+    rows = [asdict(story) | stamp for story in stories]
     write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     return stories
 
@@ -83,12 +86,13 @@ def read_generated(path: Path) -> list[Story] | None:
     """None if the file is damaged. It is then kept under another name, since it may have been edited."""
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-        if rows and all(row["of"] == len(rows) for row in rows):
-            return [Story(row["emotion"], row["text"], row["topic"]) for row in rows]
+        stories = [Story(row["emotion"], row["text"], row["topic"]) for row in rows]
+        if rows and rows[0]["checksum"] == digest(stories):
+            return stories
     except (ValueError, KeyError, TypeError):
         pass
-    kept = path.replace(path.with_suffix(f".{file_digest(path)[:8]}.damaged"))
-    log.warning("%s is damaged; writing it again. It is kept as %s.", path, kept.name)
+    kept = path.replace(path.with_suffix(f".changed-{file_digest(path)[:8]}.jsonl"))
+    log.warning("%s is damaged or edited; writing it again. It is kept as %s.", path, kept.name)
     return None
 
 

@@ -137,6 +137,7 @@ def train_sae(
     latents = _latent_table(dictionary, corpus, moments.count)
     card = stories.grade(dictionary, moments, study.seed)
     figures = card | {
+        "in_sample": told.split.in_sample,
         "layer": layer,
         "width": width,
         "k": settings.k,
@@ -179,9 +180,16 @@ def _latent_table(dictionary: Dictionary, corpus: Tokens, count: int) -> pd.Data
     return pd.DataFrame({"feature": range(dictionary.width), "density": (fired / count).numpy(), "peak": peak.numpy()})
 
 
-def quality_verdict(card: dict[str, Any], in_sample: bool) -> Verdict:
+def quality_verdict(card: dict[str, Any], in_sample: bool, ours: bool = True) -> Verdict:
+    """A silent latent may not be dead if it was trained on other text, or had few chances to fire."""
     sae, pca = card["sae"], card["pca"]
-    alive = "holds" if card["dead"] < MAX_DEAD else "does not hold"
+    alive = (
+        "holds"
+        if card["dead"] < MAX_DEAD
+        else "does not hold"
+        if ours and card["firings_per_latent"] >= 20
+        else "inconclusive"
+    )
     outcome = statistics.all_of(sae["loss_recovered"].above(MIN_RECOVERED), card["lead_over_pca"].above(0), alive)
     return Verdict(
         claim="The SAE is a faithful stand-in for the layer",

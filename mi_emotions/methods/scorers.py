@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from mi_emotions.errors import InputError
 from mi_emotions.models import hardware
@@ -18,7 +18,7 @@ from mi_emotions.models.sources import locate
 from mi_emotions.store import Store, Tensors, even_chunks, gather
 
 SHARD_TEXTS = 128
-AROUSED, UNAROUSED = "Someone is excited or agitated.", "This is quiet and low in energy."
+UNAROUSED = "This is quiet and low in energy."
 
 FEELING_WORDS = (
     r"happ\w+|unhapp\w+|excit\w+|alert\w*|tens(e\w*|ion)|anger\w*|angr\w+|distress\w*|"
@@ -43,12 +43,12 @@ def repetition(tokens: Sequence[int]) -> float:
 
 
 class Scorer:
-    """Log-odds of `positive` over `negative`. With `hypotheses`, those of entailing the first less the second."""
+    """Log-odds of `positive` over `negative`, or of contradicting a `hypothesis` over entailing it."""
 
-    def __init__(self, name: str, device: torch.device, hypotheses: tuple[str, str] | None = None) -> None:
-        self.source, self.device, self.hypotheses = locate(name), device, hypotheses
+    def __init__(self, name: str, device: torch.device, hypothesis: str | None = None) -> None:
+        self.source, self.device, self.hypothesis = locate(name), device, hypothesis
         labels = {str(label).lower(): int(at) for at, label in (self.source.config().id2label or {}).items()}
-        wanted = ("entailment", "contradiction") if hypotheses else ("positive", "negative")
+        wanted = ("contradiction", "entailment") if hypothesis else ("positive", "negative")
         if not set(wanted) <= set(labels):
             raise InputError(f"The scorer {name} needs the labels {' and '.join(wanted)}; it has {', '.join(labels)}.")
         self.columns = [labels[label] for label in wanted]
@@ -57,12 +57,12 @@ class Scorer:
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         network = self.source.pretrained(AutoModelForSequenceClassification, dtype=self.dtype, use_safetensors=True)
-        return self.source.pretrained(AutoTokenizer), hardware.with_fast_linears(network).to(self.device).eval()
+        return self.source.tokenizer(), hardware.with_fast_linears(network).to(self.device).eval()
 
     @torch.no_grad()
-    def _log_odds(self, texts: Sequence[str], hypothesis: str | None) -> Float[Tensor, " text"]:
+    def _log_odds(self, texts: Sequence[str]) -> Float[Tensor, " text"]:
         tokenizer, network = self._loaded
-        seconds = [hypothesis] * len(texts) if hypothesis else None
+        seconds = [self.hypothesis] * len(texts) if self.hypothesis else None
         room = min(tokenizer.model_max_length, 512)
         encoded = tokenizer(list(texts), seconds, truncation="only_first", max_length=room, split_special_tokens=True)
         odds = torch.empty(len(texts), device=self.device)
@@ -76,10 +76,9 @@ class Scorer:
 
     def __call__(self, texts: Sequence[str], store: Store, label: str = "Scoring") -> Float[np.ndarray, " text"]:
         def compute(shard: Sequence[str]) -> Tensors:
-            first, second = self.hypotheses or (None, None)
-            return {"odds": self._log_odds(shard, first) - (self._log_odds(shard, second) if second else 0)}
+            return {"odds": self._log_odds(shard)}
 
         place = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-        key = self.source.revision, self.hypotheses, str(self.dtype)
+        key = self.source.revision, self.hypothesis, str(self.dtype)
         shards = store.map("scores", key, even_chunks(list(place), SHARD_TEXTS), compute, label)
         return gather(shards, "odds").double().numpy()[[place[text] for text in texts]] if shards else np.empty(0)

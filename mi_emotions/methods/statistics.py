@@ -38,11 +38,11 @@ class Estimate:
             return "inconclusive"
         return "holds" if self.low > bar else "does not hold" if self.high <= bar else "inconclusive"
 
-    def positive(self, matters: float) -> Outcome:
-        """Holds if the interval lies above 0. Otherwise it refutes only by ruling out an effect that `matters`."""
-        if self.above(0) == "holds":
+    def positive(self, matters: float, beyond: float = 0) -> Outcome:
+        """Holds if the interval lies above `beyond`. It refutes only by ruling out an effect that `matters`."""
+        if self.above(beyond) == "holds":
             return "holds"
-        return self.above(matters)
+        return "does not hold" if self.above(matters) == "does not hold" else "inconclusive"
 
     def within(self, low: float, high: float) -> Outcome:
         if self.low is None or self.high is None:
@@ -95,6 +95,8 @@ def bootstrap(statistic: Callable[[Int[np.ndarray, " row"]], Any], units: np.nda
             method="percentile",
             rng=seed,
         )
+        if np.isnan(result.bootstrap_distribution).mean() > ALPHA:  # the resamples left would flatter the interval
+            return Estimate(value)
         return Estimate(value, *map(finite, np.nanpercentile(result.bootstrap_distribution, [2.5, 97.5])))
 
 

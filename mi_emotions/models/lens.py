@@ -40,15 +40,15 @@ def unbridged(lens: Any) -> Any | None:
     return network.eval()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether the user has hooked this model. The libraries' own bookkeeping hooks do not count."""
+def user_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that a user has put on this model. The libraries' own bookkeeping hooks do not count."""
+    hooks = []
     for part in module.modules():
-        if getattr(part, "fwd_hooks", None):
-            return True
+        hooks += getattr(part, "fwd_hooks", None) or []
         for hook in chain(part._forward_hooks.values(), part._forward_pre_hooks.values()):
             if not getattr(hook, "__module__", "").startswith(("transformers.", "transformer_lens.")):
-                return True
-    return False
+                hooks.append(hook)
+    return hooks
 
 
 def stop_ids(lens: Any, tokenizer: Any) -> frozenset[int]:
@@ -69,14 +69,15 @@ def stop_ids(lens: Any, tokenizer: Any) -> frozenset[int]:
 
 
 def unembedding(lens: Any) -> Float[Tensor, "vocab width"]:
-    """Each token's logit as a direction in the residual stream: the final norm's gain is folded in by `final_gain`."""
+    """Without the final norm's gain, which is `final_gain`."""
     inner = getattr(lens, "original_model", None)
     return (lens.W_U.T if inner is None else inner.get_output_embeddings().weight).detach()
 
 
 def final_gain(lens: Any) -> Float[Tensor, " width"]:
     """What the final norm multiplies each dimension by, measured, since Gemma stores the gain less one."""
-    like = unembedding(lens)
-    probe = like.new_ones(1, 1, like.shape[1])
+    like = next(lens.ln_final.parameters(), unembedding(lens))
+    probe = like.new_ones(1, 1, lens.cfg.d_model)
     probe[..., ::2] = -1
-    return ((lens.ln_final(probe) - lens.ln_final(-probe)) / (2 * probe)).detach().float().flatten()
+    up, down = (lens.ln_final(x).detach().float().cpu() for x in (probe, -probe))
+    return ((up - down) / (2 * probe.float().cpu())).flatten()

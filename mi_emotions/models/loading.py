@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from mi_emotions.errors import InputError
 from mi_emotions.models import hardware, lens
@@ -39,8 +39,10 @@ def load(
         name = model.name_or_path
         if tokenizer is None and not name:
             raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
-        tokenizer = locate(name).pretrained(AutoTokenizer) if tokenizer is None else copy.deepcopy(tokenizer)
-        return _wrap(lens.sharing_weights(model), tokenizer, without_home(name) or type(model).__name__, None)
+        tokenizer = locate(name).tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
+        wrapped = _wrap(lens.sharing_weights(model), tokenizer, without_home(name) or type(model).__name__, None)
+        wrapped.follow(model)
+        return wrapped
     if not hasattr(model, "hook_dict"):
         raise InputError(f"Cannot load a {type(model).__name__}: give a name, a folder or a language model.")
     tokenizer = model.tokenizer if tokenizer is None else tokenizer
@@ -61,7 +63,7 @@ def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, 
         is_native = source.config().dtype == torch.bfloat16 and hardware.has_bfloat16(place)
         is_wanted = precise or not is_native
         chosen = torch.float32 if is_wanted and _fits_in_float32(source, device) else torch.bfloat16
-    words = source.pretrained(AutoTokenizer) if tokenizer is None else copy.deepcopy(tokenizer)
+    words = source.tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
     network, report = source.pretrained(
         AutoModelForCausalLM,
         dtype=chosen,
@@ -74,10 +76,15 @@ def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, 
     if any(weight.is_meta for weight in network.parameters()):
         raise InputError(f"{source.name} does not fit on these GPUs. Try dtype bfloat16, or device cpu.")
     model = _wrap(network, words, source.name, source.revision)
+    model.asked_dtype = dtype
     if dtype == "auto" and chosen != torch.float32:
-        model.reload_in_float32 = lambda: (
-            load_source(source, device, "float32", tokenizer) if _fits_in_float32(source, device) else None
-        )
+        as_loaded = model.key()
+
+        def reload() -> Model | None:
+            is_possible = model.key() == as_loaded and _fits_in_float32(source, device)
+            return load_source(source, device, "float32", tokenizer) if is_possible else None
+
+        model.reload_in_float32 = reload
     return model
 
 

@@ -55,7 +55,10 @@ class Model:
         self.width: int = hooked.cfg.d_model
         self.stops = lens.stop_ids(hooked, tokenizer)
         self.reload_in_float32: Callable[[], Model | None] | None = None
+        self.asked_dtype = str(self.dtype).removeprefix("torch.")
         self.checked = False
+        self._followed: Any = None
+        self._followed_hooks: list[Any] = []
         self._edits: tuple[Edit, ...] = ()
         self._ordinary_mean: Tensor | None = None
         samples = (weight.flatten()[:: max(1, weight.numel() // 1024)] for weight in self._weights())
@@ -82,7 +85,15 @@ class Model:
         return bool(self._edits) or self._is_hooked()
 
     def _is_hooked(self) -> bool:
-        return lens.has_hooks(self.lens)
+        if self._followed is not None and (hooks := lens.user_hooks(self._followed)) != self._followed_hooks:
+            self._followed_hooks, self.network = hooks, lens.sharing_weights(self._followed)
+            self.lens = lens.bridge(self.network, self.id.name)
+            vars(self).pop("fast", None)
+        return bool(self._followed_hooks or lens.user_hooks(self.lens))
+
+    def follow(self, original: Any) -> None:
+        """Our copy of a user's transformers model has copies of its hooks, so it is made again when those change."""
+        self._followed, self._followed_hooks = original, lens.user_hooks(original)
 
     def key(self) -> str:
         """A hash of all that decides the activations of given token ids. It reads every weight."""
@@ -111,11 +122,13 @@ class Model:
 
     @property
     def backend(self) -> Backend:
-        return Plain(self.lens) if self._is_hooked() or self.fast is None else self.fast
+        fast = None if self._is_hooked() else self.fast
+        return fast or Plain(self.lens)
 
     @property
     def _scoring_backend(self) -> Backend:
-        return Plain(self.lens, edits_by_layer([self._edits])) if self._edits else self.backend
+        backend = self.backend
+        return Plain(self.lens, edits_by_layer([self._edits])) if self._edits else backend
 
     def require_layer(self, layer: int) -> int:
         return require_layer(layer, self.n_layers, self.id.name)
@@ -297,8 +310,7 @@ class Model:
 
     def precise(self) -> "Model":
         """A float32 twin, if `load` chose a lower precision by itself, there is room, and nothing was changed."""
-        twin = self.reload_in_float32() if self.reload_in_float32 and not self.is_altered else None
-        return twin if twin is not None and twin.id == self.id else self
+        return (self.reload_in_float32 and not self.is_altered and self.reload_in_float32()) or self
 
 
 def _as_metric(metric: Score) -> Metric:

@@ -24,7 +24,7 @@ from torch import Tensor
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.chat import Ids
 
-PACK_ROWS = 512
+PACK_ROWS = 384
 ROOT = -1
 FROM_THE_START = -1
 

@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from mi_emotions.errors import InputError
 from mi_emotions.models.aliases import ALIASES, GATED, full_name, without_home
@@ -28,6 +28,13 @@ class Source:
     def config(self) -> PreTrainedConfig:
         return self._read(AutoConfig, self.folder)
 
+    def tokenizer(self) -> Any:
+        """With its files missing, transformers makes an empty tokenizer that reads every word as unknown."""
+        tokenizer = self.pretrained(AutoTokenizer)
+        if len(tokenizer) < getattr(self.config().get_text_config(), "vocab_size", 0) / 2:
+            raise InputError(f"{self.name} has no tokenizer that fits it. Save the tokenizer beside the weights.")
+        return tokenizer
+
     def pretrained(self, loader: Any, **options: Any) -> Any:
         """`loader.from_pretrained`, which asks the hub only while files are missing."""
         if self.on_hub and not self._is_downloaded():
@@ -38,7 +45,8 @@ class Source:
         shards = list(self.folder.glob("model-*-of-*.safetensors"))
         all_shards = bool(shards) and len(shards) == int(shards[0].stem.rpartition("-")[2])
         weights = all_shards or (self.folder / "model.safetensors").exists()
-        return weights and (self.folder / "tokenizer_config.json").exists()
+        vocabulary = any(any(self.folder.glob(name)) for name in ("tokenizer.json", "tokenizer.model", "vocab.*"))
+        return weights and vocabulary
 
     def _read(self, loader: Any, where: str | Path, **options: Any) -> Any:
         try:

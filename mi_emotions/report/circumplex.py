@@ -60,7 +60,10 @@ def section(result: Circumplex) -> Section:
             "follows_story": "After another's: follows the story",
             "follows_prompt": "After another's: follows the prompt",
         }
-        caption = "The study's reply readout follows a prompt that names the emotion. The same replies, read after a prompt that names another:"
+        caption = (
+            "The study's reply readout follows a prompt that names the emotion. The same replies, read after a "
+            "prompt that names another:"
+        )
         blocks.append(Table(caption, [{title: show(figures["leak"][name], ".0%") for name, title in names.items()}]))
     blocks.append(f"Stories token by token, on the story axes at layer {figures['tokens_layer']}. {COLOUR_KEY}")
     for at, (_, rows) in enumerate(result.tokens.groupby("text")):
@@ -112,9 +115,9 @@ def _arrows(result: Circumplex) -> Figure:
         ),
     ]
     rated = table.dropna(subset="human_valence")
-    figure, axes = drawing.panels(2 + bool(len(rated)), size=(3.8, 3.8))
+    figure, axes = drawing.panels(2 + bool(len(rated)), size=(3.9, 4.2))
     colours = np.where(table["human_valence"].isna(), GREY, np.where(table["human_valence"] > 5, BLUE, RED))
-    labelled = []
+    labelled, origins = [], []
 
     def plane(at: int, rows: Any, columns: list[str], origin: np.ndarray, **titles: str) -> None:
         points, ax = rows[columns].to_numpy(dtype=float), axes[at]
@@ -132,7 +135,7 @@ def _arrows(result: Circumplex) -> Figure:
                     "shrinkB": 0,
                 },
             )
-        reach = 1.55 * max(np.abs(points - origin).max(), 1e-6)
+        reach = 1.4 * max(np.abs(points - origin).max(), 1e-6)
         ax.set(
             xlim=(origin[0] - reach, origin[0] + reach),
             ylim=(origin[1] - reach, origin[1] + reach),
@@ -142,6 +145,7 @@ def _arrows(result: Circumplex) -> Figure:
         drawing.zero_line(ax, origin[1])
         drawing.zero_line(ax, origin[0], vertical=True)
         labelled.append((ax, points, list(rows["emotion"])))
+        origins.append(origin)
 
     for at, (title, prefix, labels, judged) in enumerate(planes, bool(len(rated))):
         x, y = (
@@ -160,7 +164,7 @@ def _arrows(result: Circumplex) -> Figure:
             xlabel="Valence (1 to 9)",
             ylabel="Arousal (1 to 9)",
         )
-    drawing.label_points(figure, labelled)
+    drawing.label_points(figure, labelled, origins)
     return figure
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.catalogue import RESULTS
+from mi_emotions.experiments.layer_dissociation import NEGATED
 from mi_emotions.experiments.results import Record, read_record
 from mi_emotions.report import drawing, flip, patching, steering
 from mi_emotions.report.blocks import Block, Plot, Section, Table, show
@@ -81,8 +82,9 @@ def verdict_table(records: Records) -> Table:
 def tables(experiment: str, records: dict[str, Record]) -> list[Table]:
     by_caption: dict[str, list[dict[str, Any]]] = {}
     for model, record in records.items():
+        name = f"{model} (in-sample)" if record.figures.get("in_sample") else model
         for caption, rows in _rows(experiment, record).items():
-            by_caption.setdefault(caption, []).extend({"Model": model, **row} for row in rows)
+            by_caption.setdefault(caption, []).extend({"Model": name, **row} for row in rows)
     return [Table(caption, rows) for caption, rows in by_caption.items()]
 
 
@@ -154,7 +156,12 @@ def _rows(experiment: str, record: Record) -> dict[str, list[dict[str, Any]]]:
         for name, row in figures.get("score", {}).get("directions", {}).items()
     ]
     study = [
-        {"Axis": axis, "ρ, valence": show(f["valence"]), "ρ, arousal": show(f["arousal"])}
+        {
+            "Axis": axis,
+            "ρ": show(f["rho"]),
+            "ρ, random": ", ".join(map(show, f["rho_random"])),
+            "ρ, other axis": show(f["rho_other"]),
+        }
         for axis, f in figures.get("stories", {}).items()
         if axis != "layer"
     ]
@@ -208,7 +215,7 @@ def _recovery(ax: Axes, result: Any) -> None:
 
 
 def _top_layers(ax: Axes, result: Any) -> None:
-    readings = [patching.SIGNED, "last token, score negated"]
+    readings = [patching.SIGNED, NEGATED]
     for at, reading in enumerate(readings):
         patching.strips(
             ax,

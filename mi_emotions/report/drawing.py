@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any
 
 import matplotlib
@@ -91,17 +91,24 @@ def zero_line(ax: Axes, level: float = 0, vertical: bool = False) -> None:
     (ax.axvline if vertical else ax.axhline)(level, color="#bbbbbb", lw=0.8, zorder=0)
 
 
-def label_points(figure: Figure, labelled: Sequence[tuple[Axes, Float[np.ndarray, "point 2"], Sequence[str]]]) -> None:
+def label_points(
+    figure: Figure,
+    labelled: Sequence[tuple[Axes, Float[np.ndarray, "point 2"], Sequence[str]]],
+    origins: Sequence[Any] = (),
+) -> None:
     """Put each name at the nearest free spot around its point. One with no room is left out, not overprinted."""
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
-    for ax, points, names in labelled:
+    for (ax, points, names), origin in zip_longest(labelled, origins):
         taken = [Bbox([spot - 4, spot + 4]) for spot in ax.transData.transform(points)]
+        if origin is not None:  # keep off the arrows too
+            along = origin + np.linspace(0, 1, 14)[:, None, None] * (points - origin)
+            taken += [Bbox([spot - 1, spot + 1]) for spot in ax.transData.transform(along.reshape(-1, 2))]
         for point, name in zip(points, names, strict=True):
             outward = np.arctan2(*(ax.transData.transform(point) - ax.transData.transform(points.mean(0)))[::-1])
             text = ax.annotate(name[:24], point, (0, 0), textcoords="offset points", size=8, ha="center", va="center")
             half = text.get_window_extent().size / 2 * 72 / figure.dpi
-            for reach, turn in product((5, 14, 24), (0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6)):
+            for reach, turn in product((5, 13, 22, 32, 44), (0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6)):
                 way = np.array([np.cos(outward + turn * np.pi / 6), np.sin(outward + turn * np.pi / 6)])
                 offset = way * reach + half * way / np.abs(way).max()
                 text.set_position(offset)

@@ -60,7 +60,8 @@ def section(result: Features) -> Section:
         ),
         Plot(
             "l0",
-            "Active latents. For a top-k SAE this is k by construction.",
+            "Active latents. A top-k SAE has at most k by construction. A mean vector lies near the centre, where "
+            "few pass zero.",
             partial(
                 _bars,
                 result,

@@ -22,6 +22,10 @@ SECTIONS: dict[str, Callable[[Any], Section]] = {
     "patching": patching.section,
     "steering": steering.section,
 }
+IN_SAMPLE = (
+    "In-sample: there were too few stories to hold any out. Wherever this section speaks of validation, test or "
+    "unseen topics, they are the stories that it was fitted on."
+)
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +62,11 @@ def _report(results: list[Result], folder: Path | None) -> str:
     ]
     for result in results:
         section = SECTIONS[result.experiment](result)
+        caveat = [IN_SAMPLE] if result.figures.get("in_sample") else []
         sections.append(
             replace(
                 section,
-                blocks=[*section.blocks, _provenance(result)],
+                blocks=[*caveat, *section.blocks, _provenance(result)],
                 folder=folder and folder / result.experiment,
             )
         )

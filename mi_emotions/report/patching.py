@@ -23,6 +23,7 @@ def section(result: LayerDissociation) -> Section:
     figures, paper = result.figures, PUBLISHED.get(result.record.model.name)
     readings = figures["readings"]
     depths = [depth_row(f"{name} anchors", row) for name, row in figures["depths_by_set"].items()]
+    depths.append(depth_row("gaps of opposite sign only", figures["depths_opposite"]))
     depths += [depth_row(name, row) for name, row in figures["depths_by_domain"].items()]
     tests = [reading_row(name, row) for name, row in readings.items()]
     magnitude = [
@@ -106,7 +107,10 @@ def section(result: LayerDissociation) -> Section:
         ]
     for at, triple in enumerate(result.grid["triple"].unique()[:GRIDS_SHOWN]):
         grid, texts = result.grid[result.grid["triple"] == triple], result.triples.iloc[triple]
-        caption = f"One position at a time (Figures 6 to 8). Good: “{texts['good']}” Bad: “{texts['bad']}” Neutral: “{texts['neutral']}” Grey cells have no counterpart."
+        caption = (
+            f"One position at a time (Figures 6 to 8). Good: “{texts['good']}” Bad: “{texts['bad']}” Neutral: "
+            f"“{texts['neutral']}” Grey cells have no counterpart."
+        )
         inner: list[Block] = [
             Plot(f"grid_{triple}", caption, partial(_grid, grid)),
             *(_grid_view(news, rows) for news, rows in grid.groupby("condition", sort=False)),

@@ -47,7 +47,10 @@ def quality_table(card: dict[str, Any]) -> Table:
         {"": "Active latents a token", "SAE": show(card["l0"], ".1f"), pca: "–"},
         {"": "Latents that never fire", "SAE": show(card["dead"], ".1%"), pca: "–"},
     ]
-    caption = f"On {card['test_tokens']:,} tokens of test topics, with 95% intervals. The largest dimension holds {card['largest_dimension_share']:.0%} of the variance."
+    caption = (
+        f"On {card['test_tokens']:,} tokens of test topics, with 95% intervals. The largest dimension holds "
+        f"{card['largest_dimension_share']:.0%} of the variance."
+    )
     return Table(caption, rows)
 
 

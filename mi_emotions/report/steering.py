@@ -82,10 +82,8 @@ def _dose_blocks(result: Steering) -> list[Block]:
     return blocks
 
 
-def dose_curve(
-    ax: Axes, dose: Any, axis: str, conditions: tuple[str, ...] = ("baseline", "steer"), **line: Any
-) -> None:
-    rows = dose[(dose["axis"] == axis) & dose["condition"].isin(conditions)].sort_values("strength")
+def dose_curve(ax: Axes, dose: Any, axis: str, **line: Any) -> None:
+    rows = dose[(dose["axis"] == axis) & dose["condition"].isin(["baseline", "steer"])].sort_values("strength")
     drawing.band(ax, rows["strength"], rows, "score", **line)
     ax.set(xlabel=f"{axis.capitalize()} strength (σ)", ylabel=f"Scorer's {axis} (log-odds)")
 
@@ -99,7 +97,9 @@ def _dose(result: Steering) -> Figure:
         steered = own[own["condition"].isin(["baseline", "steer"])].sort_values("strength")
         dose_curve(scores, dose, axis, color=BLUE, marker="o", ms=4, label="our axis")
         scores.plot(steered["strength"], steered["masked_score"], ":", color=BLUE, label="feeling words masked")
-        dose_curve(scores, dose, axis, ("baseline", "random"), color=GREY, ls="--", label="random directions")
+        for at, (_, rows) in enumerate(own[own["condition"] == "random"].groupby("direction")):
+            label = None if at else "random directions"
+            scores.plot(rows["strength"], rows["score"], "--", color=GREY, lw=0.9, label=label)
         for at, asked in enumerate(own.loc[own["condition"] == "ask", "score"]):
             scores.axhline(asked, color=ORANGE, lw=1, ls="-.", label=None if at else "just asking")
         scores.set(title=f"{axis.capitalize()}, layer {found['layer']}", xlabel="")
@@ -218,13 +218,11 @@ def _study_blocks(result: Steering) -> list[Block]:
         f"{result.figures['stories']['layer']}). It reads the steered text with the "
         "hook still on, which shows the push itself; reading it again with no hook shows what changed in the text."
     ]
-    for axis, rows in stories.groupby("axis", sort=False):
+    for axis, rows in stories[stories["condition"] != "random"].groupby("axis", sort=False):
         named = rows.assign(name=rows.apply(_condition, axis=1))
-        table = [
-            {"": f"Scorer's {scored}"}
-            | {name: show(part[scored].mean(), "+.2f") for name, part in named.groupby("name", sort=False)}
-            for scored in AXES
-        ]
+        measures = {f"Scorer's {scored}": scored for scored in AXES} | {"Perplexity": "perplexity"}
+        means = named.groupby("name", sort=False)[list(measures.values())].mean()
+        table = [{"": title, **means[column].map(show)} for title, column in measures.items()]
         for (against, hook), part in cosines[cosines["axis"] == axis].groupby(["against", "hook"], sort=False):
             found = {_condition(row): show(row["cosine"], "+.3f") for row in part.to_dict("records")}
             table.append(
@@ -235,7 +233,7 @@ def _study_blocks(result: Steering) -> list[Block]:
             {"Condition": row["name"], "Story (first seed)": row["text"]}
             for row in named.drop_duplicates("name").to_dict("records")
         ]
-        with_axes = [row for row in table if "Scorer" in row[""] or " axis," in row[""]]
+        with_axes = [row for row in table if row[""] in measures or " axis," in row[""]]
         blocks += [
             Table(f"Steering the study's {axis} axis: means over {named['seed'].nunique()} seeds.", with_axes),
             Fold(

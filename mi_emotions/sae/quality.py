@@ -63,6 +63,7 @@ def grade(
     card: dict[str, Any] = {
         "test_tokens": count,
         "l0": active / count,
+        "firings_per_latent": active / dictionary.width,
         "dead": float((~fired).float().mean()),
         "pca_components": components,
     }

@@ -83,7 +83,11 @@ class Selectivity:
     def against_shuffles(self) -> dict[str, dict[str, Any]]:
         """Each count beside what it is when labels are shuffled among the stories of each topic."""
         labels, random = self.design.labels, np.random.default_rng(self.design.seed)
-        groups = np.where(labels < 0, -1, self.design.split.units)
+        split, told = self.design.split, labels >= 0
+        units = split.units
+        if len(set(zip(units[told], labels[told], strict=True))) < 2 * len(set(units[told])):
+            units = np.unique(split.parts, return_inverse=True)[1]  # topics that mix no emotions cannot be shuffled
+        groups = np.where(told, units, -1)
         null = []
         for _ in range(SHUFFLES):
             shuffled = labels.copy()

@@ -90,7 +90,7 @@ def train(
             rows = torch.randperm(len(x), generator=generator).to(device)
             yield from (x[part] for part in rows.tensor_split(math.ceil(len(x) / recipe.batch) or 1) if len(part))
 
-    sae = TopK(_first_directions(batches(-1), recipe), recipe.k)
+    sae = TopK(first_directions(batches(-1), recipe.width, recipe.seed), recipe.k)
     optimizer = sae.optimizer(recipe.rate)
     state = safetensors.torch.load(checkpoint.read_bytes()) if is_whole(checkpoint) else {"history": torch.empty(0, 3)}
     if "now.encoder" in state:
@@ -115,13 +115,13 @@ def train(
     return Trained(scale.fold(_part(state, "best.")), state["history"], int((scale.weights < 1).sum()))
 
 
-def _first_directions(batches: Iterator[Rows], recipe: Recipe) -> Float[Tensor, "latent width"]:
+def first_directions(batches: Iterator[Rows], width: int, seed: int) -> Float[Tensor, "latent width"]:
     """Tokens with noise added: a latent that starts near the data is seldom dead, and the noise parts twins."""
     rows: list[Rows] = []
-    while sum(map(len, rows)) < recipe.width:
+    while sum(map(len, rows)) < width:
         rows.append(next(batches))
-    x = torch.cat(rows)[: recipe.width]
-    return x + torch.randn(x.shape, generator=torch.Generator().manual_seed(recipe.seed)).to(x)
+    x = torch.cat(rows)[:width]
+    return x + torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).to(x)
 
 
 def _loss(sae: TopK, scale: Scaler, tokens: Tokens) -> float:
