@@ -119,8 +119,9 @@ class Pipeline:
         """A feature of the user's SAE if one is named, or else of the trained one, at its largest activation."""
         if not self.study.features.sae:
             return self.latest(TrainedSae).feature(index)
-        peaks = self.latest(Features).latents.groupby("feature")["peak"].max()
-        return load_sae(self.study.features.sae, self.model().id).feature(index, dict(peaks).get(index, 1.0))
+        latents = self.latest(Features).latents
+        peak = max(latents.loc[latents["feature"] == index, "peak"], default=1.0)
+        return load_sae(self.study.features.sae, self.model().id).feature(index, peak)
 
     def _depend(self, name: str) -> None:
         parts, own_sae = self.study.steering.parts, self.study.features.sae

@@ -104,8 +104,8 @@ def _plain_errors() -> Iterator[None]:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("mi_emotions").handlers = [logging.StreamHandler()]
-    logging.getLogger("mi_emotions").propagate = False
+    log = logging.getLogger("mi_emotions")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
     progress.console.quiet = os.environ.get("RANK", "0") != "0"
     go_on = "Finished work is kept: run the same command again to go on."
     try:
@@ -134,6 +134,8 @@ def _plain_errors() -> Iterator[None]:
             f"Error: out of memory. Try --dtype bfloat16, shorter texts, a smaller model or another --device. {go_on}",
             1,
         )
+    finally:
+        log.handlers, log.propagate, progress.console.quiet = [], True, True
 
 
 def _stop(message: str, status: int) -> None:

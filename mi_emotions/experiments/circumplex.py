@@ -1,6 +1,5 @@
 """How are emotions laid out in the residual stream?"""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,37 +7,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from mi_emotions import progress
 from mi_emotions.data import builtin
 from mi_emotions.errors import InputError
 from mi_emotions.experiments import plane_controls
 from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.plane_axes import TOP_COMPONENTS, Fitter, Reader
 from mi_emotions.experiments.read import colour_tokens
 from mi_emotions.experiments.results import Record, Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study, middle_layer
 from mi_emotions.experiments.stories import StorySet, get_stories
-from mi_emotions.methods.axes import Axes, Site, axes_to_bytes, load_axes
+from mi_emotions.methods.axes import Axes, axes_to_bytes, load_axes
 from mi_emotions.methods.geometry import MIN_RATED, POLES, Emotions
 from mi_emotions.methods.plane import MIN_R, Design, Judgement, Survey
-from mi_emotions.methods.readouts import capture, pool
+from mi_emotions.methods.readouts import capture
 from mi_emotions.methods.splits import split_stories
-from mi_emotions.methods.statistics import pearson, show_p
+from mi_emotions.methods.statistics import show_p
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store
 
-NEUTRAL_SENTENCE = "The shelf holds several books. The window faces the street. A clock hangs on the wall."
-TOP_COMPONENTS = {"cued": 4, "story": 2, "reply": 2}
-NEARLY_AS_GOOD = 0.005
-"""In mean r."""
 RULE = (
     f"Holds if both axes' 95% intervals for r with human ratings lie above {MIN_R} on test topics and the "
     f"permutation p is under 0.05. Does not hold if either interval lies below {MIN_R}."
 )
-
-Reader = Callable[[int], Float[Tensor, "story width"]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +89,7 @@ def circumplex(
         )
     means = "reply" if "reply" in readers else "story"
 
-    fitter = _Fitter(model, study)
+    fitter = Fitter(model, study)
     surveys = {
         name: Survey(read, model.n_layers, design, TOP_COMPONENTS[name], fitter.neutral(name))
         for name, read in readers.items()
@@ -161,56 +152,6 @@ def circumplex(
     )
 
 
-class _Fitter:
-    """Fits axes on train and validation topics, under the study's settings."""
-
-    def __init__(self, model: Model, study: Study) -> None:
-        self.model, self.settings = model, study.circumplex
-        self._neutral = None
-        if self.settings.remove_neutral:
-            prompt = model.chat.prompt(NEUTRAL_SENTENCE, None, self.settings.question, self.settings.cue)
-            self._neutral = pool(model, [prompt], range(model.n_layers))
-
-    def neutral(self, readout: str) -> Callable[[int], Tensor | None]:
-        return lambda layer: self._neutral and self._neutral[readout == "cued"][0, layer]
-
-    def _site(self, readout: str, layer: int) -> Site:
-        return Site(self.model.id, layer, readout, self.settings.question, self.settings.cue)
-
-    def principal(self, read: Reader, design: Design, readout: str, layer: int) -> Axes:
-        cloud = design.cloud(read(layer), "train", "validation", neutral=self.neutral(readout)(layer))
-        return cloud.principal(self._site(readout, layer), TOP_COMPONENTS[readout])
-
-    def instrument(self, read: Reader, design: Design, readout: str, layer: int) -> Axes:
-        if not design.emotions.rated.any():
-            return self.principal(read, design, readout, layer)
-        cloud = design.cloud(read(layer), "train", "validation", neutral=self.neutral(readout)(layer))
-        return cloud.fitted(self._site(readout, layer))
-
-    def choose(self, read: Reader, design: Design, readout: str) -> int | None:
-        """The first layer whose fitted axes rate single validation texts nearly as well as any. The last layers
-        read no better, and steering there does little but write to the logits."""
-        if not design.emotions.rated.any():
-            return None
-        rows = design.rows("validation") & design.emotions.rated[design.labels]
-        human = design.emotions.ratings[design.labels[rows]]
-        merit = []
-        for layer in progress.track(range(1, self.model.n_layers), f"Fitting {readout} axes"):
-            x = read(layer)
-            axes = design.cloud(x, "train", neutral=self.neutral(readout)(layer)).fitted(self._site(readout, layer))
-            merit.append(np.nan_to_num(pearson(axes.scores(x[rows]).double().numpy().T, human.T)).mean())
-        return next((layer for layer, r in enumerate(merit, 1) if r >= max(merit) - NEARLY_AS_GOOD), None)
-
-    def grade(self, read: Reader, design: Design, readout: str, layer: int) -> dict[str, Any]:
-        """On test topics, with each emotion left out of the fit that rates it."""
-        if not design.emotions.rated.any():
-            return {}
-        x, test = read(layer), design.rows("test")
-        cloud = design.cloud(x, "train", "validation", neutral=self.neutral(readout)(layer))
-        valence, arousal = design.correlations(cloud.left_out_scores(x[test], design.labels[test]))
-        return {"layer": layer, "valence": valence, "arousal": arousal}
-
-
 def _with_sentences(
     model: Model, study: Study, told: StorySet, readers: dict[str, Reader], design: Design, store: Store
 ) -> dict[str, tuple[Reader, Design]]:
@@ -239,7 +180,7 @@ def _verdict(claim: str, judged: Judgement, design: Design) -> Verdict:
 
 def _fragile(survey: Survey, judged: Judgement) -> list[str]:
     """Components of like size mix and swap from layer to layer, so a verdict at one layer can overstate."""
-    clear = (survey.design.agreement(survey.test.named(survey.design.emotions)) > MIN_R).all(-1)
+    clear: Any = (survey.design.agreement(survey.test.named(survey.design.emotions)) > MIN_R).all(-1)
     if judged.outcome != "holds":
         return []
     return [f"Both cued principal axes pass r = {MIN_R} at {clear.sum()} of the {len(clear)} layers."]

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
+from mi_emotions.errors import blaming
 from mi_emotions.experiments.settings import Study
 from mi_emotions.methods.anchors import Anchors
 from mi_emotions.methods.readouts import require_finite
@@ -29,11 +30,11 @@ class Contrast:
         self.model, self.store, self.triples = model, store, study.triple_rows()
         self.anchors = Anchors.build(model.chat, study.anchor_words())
         self.key = model.key(), self.anchors
-        say = model.chat.prompt
-        system = study.system_prompt
-        self.prompts: list[Prompts] = [
-            (say(t.good, system), say(t.bad, system), say(t.neutral, system)) for t in self.triples
-        ]
+        self.prompts: list[Prompts] = []
+        for number, triple in enumerate(self.triples, 1):
+            with blaming(f"Row {number} of the triples, below any header"):
+                good, bad, neutral = model.prompts([triple.good, triple.bad, triple.neutral], study.system_prompt)
+            self.prompts.append((good, bad, neutral))
 
     def gaps(self) -> Float[np.ndarray, "triple condition set"]:
         def compute(shard: Sequence[Prompts]) -> Tensors:

@@ -1,16 +1,15 @@
 """What else could produce a circumplex: the stories' words, the word about to be said, and the prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from sklearn.feature_extraction.text import TfidfVectorizer
-from torch import Tensor
 
 from mi_emotions.data.inputs import Story
+from mi_emotions.experiments.plane_axes import Reader
 from mi_emotions.experiments.stories import story_prompt
 from mi_emotions.methods import statistics
 from mi_emotions.methods.geometry import Cloud, Emotions, name_components
@@ -54,7 +53,7 @@ def _unembedding(model: Model, design: Design) -> dict[str, Any] | None:
 
 def reply_readout(
     model: Model, stories: Sequence[Story], design: Design, layer: int, store: Store
-) -> tuple[Callable[[int], Float[Tensor, "story width"]], dict[str, Any]]:
+) -> tuple[Reader, dict[str, Any]]:
     """The study's readout, and its leak: how often a reply, read after a prompt that names another emotion,
     is taken for the prompt's emotion and how often for its own."""
     names, test = design.emotions.names, design.rows("test")

@@ -183,6 +183,9 @@ class Result:
     def save(self, folder: str | Path) -> Path | None:
         """Write the whole folder or nothing. Whatever was there moves aside, to the place that is returned."""
         folder = Path(folder)
+        is_ours = folder.name == self.experiment or (folder / "result.json").exists()
+        if not is_ours and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise InputError(f"{folder} holds other files. Save a result to a folder of its own.")
         tables = {
             f"{f.name}.csv": table for f in fields(self) if isinstance(table := getattr(self, f.name), pd.DataFrame)
         }

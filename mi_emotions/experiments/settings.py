@@ -163,15 +163,15 @@ class FeaturesSettings(Section):
 
 
 class SteeringSettings(Section):
-    parts: list[Literal["score", "stories", "dose"]] = Field(["score", "stories", "dose"], min_length=1)
+    parts: list[Literal["score", "stories", "dose"]] = Field(default=["score", "stories", "dose"], min_length=1)
     """The paper's sweep of the anchor score, the circumplex study's stories, and our dose-response curve."""
     layer: NonNegativeInt | None = None
     """Of the dose-response curve. Unset, it is chosen for each axis on the tuning prompts."""
-    alphas: list[float] = Field([-20, -10, -5, 0, 5, 10, 20], min_length=2)
+    alphas: list[float] = Field(default=[-20, -10, -5, 0, 5, 10, 20], min_length=2)
     """The paper's strengths, in units of the residual stream."""
     prompts: Prompts = "bundled"
     """Story prompts. Every fourth is for choosing layer and range, and the rest are reported."""
-    strengths: list[PositiveFloat] = Field([1, 2, 3, 4, 6, 8, 12, 16], min_length=1)
+    strengths: list[PositiveFloat] = Field(default=[1, 2, 3, 4, 6, 8, 12, 16], min_length=1)
     """Of the dose-response curve, in σ, each used with both signs until fluency breaks."""
     study_seeds: PositiveInt = 12
     """Stories for each of the circumplex study's conditions."""
@@ -196,7 +196,7 @@ class Study(Section):
     """`auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 for the anchor score, and otherwise bfloat16 where checkpoint and hardware have it."""
-    seed: NonNegativeInt = Field(0, lt=2**31)
+    seed: NonNegativeInt = Field(default=0, lt=2**31)
     """Of all sampling and resampling. The split of topics does not depend on it."""
     stories: Annotated[
         Literal["bundled", "generated"] | list[Story], _table(inputs.read_stories, inputs.stories_from)
@@ -214,7 +214,7 @@ class Study(Section):
     """Named sets of `positive` and `negative` words. The first carries the verdicts. Unset: the paper's three."""
     neutral_prompts: Prompts = "bundled"
     """The prompts whose anchor score is steered: `bundled`, or a file of texts."""
-    experiments: list[Experiment] = Field(list(get_args(Experiment)), min_length=1)
+    experiments: list[Experiment] = Field(default=list(get_args(Experiment)), min_length=1)
     """What `all` runs."""
     generated: GeneratedSettings = GeneratedSettings()
     circumplex: CircumplexSettings = CircumplexSettings()

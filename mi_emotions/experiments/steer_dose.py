@@ -26,8 +26,6 @@ from mi_emotions.methods.statistics import Estimate
 from mi_emotions.models.directions import Direction, Edit
 
 FLUENCY_LIMIT = 1.5
-TUNING_LIMIT = 1.35
-"""Stricter, since few prompts measure it and the range must stay fluent on others."""
 TUNING_EVERY = 4
 REQUESTS = {
     "valence": {-1: "Make it very unpleasant and miserable.", 1: "Make it very pleasant and happy."},
@@ -77,10 +75,10 @@ def _ratios(stories: Any, baseline: Any) -> tuple[float, float]:
     return perplexity, max(stories["repetition"].mean(), 0.01) / max(baseline["repetition"].mean(), 0.01)
 
 
-def _is_fluent(stories: Any, baseline: Any, limit: float) -> bool:
+def _is_fluent(stories: Any, baseline: Any) -> bool:
     """Replies that dwindle to a few words have low perplexity and no repetition, so length counts too."""
     long_enough = stories["tokens"].mean() >= baseline["tokens"].mean() / 2
-    return long_enough and all(ratio < limit for ratio in _ratios(stories, baseline))
+    return long_enough and all(ratio < FLUENCY_LIMIT for ratio in _ratios(stories, baseline))
 
 
 def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataFrame, dict[str, Choice]]:
@@ -110,10 +108,7 @@ def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataF
             for seed, prompt in prompts
         ]
         wave = runner.write(trials, f"Trying ±{size:g}σ on the tuning prompts")[0]
-        fluent = [
-            _is_fluent(wave.iloc[at : at + len(prompts)], baseline, TUNING_LIMIT)
-            for at in range(0, len(wave), len(prompts))
-        ]
+        fluent = [_is_fluent(wave.iloc[at : at + len(prompts)], baseline) for at in range(0, len(wave), len(prompts))]
         waves.append(wave.assign(fluent=np.repeat(fluent, len(prompts))))
         if not (rising := [side for side, still in zip(rising, fluent, strict=True) if still]):
             break
@@ -171,7 +166,7 @@ def _figures(stories: Any, axis: str, choice: Choice, seed: int) -> dict[str, An
         "layer": choice.direction.layer,
         "sigma": choice.direction.scale,
         "usable": [low, high],
-        "not_fluent": [s for s in choice.usable if not _is_fluent(at("steer", s), baseline, FLUENCY_LIMIT)],
+        "not_fluent": [s for s in choice.usable if not _is_fluent(at("steer", s), baseline)],
         "rho_negative": rho(steered[steered["strength"] <= 0], axis, seed),
         "rho_positive": rho(steered[steered["strength"] >= 0], axis, seed),
         "shift_low": shift("steer", low),

@@ -44,7 +44,7 @@ def steer_score(
     contrast, alphas = Contrast(model, study, store), study.steering.alphas
     prompts = model.prompts(study.neutral_texts(), study.system_prompt)
     top = np.median(contrast.last_token()[0][..., 0].argmax(-1), axis=0).astype(int)
-    layers = dict(zip(CONDITIONS, map(int, top), strict=True))
+    layers: dict[str, int] = dict(zip(CONDITIONS, map(int, top), strict=True))
     directions = _directions(contrast, study.seed)
     random = normalize(
         torch.randn(RANDOM_DIRECTIONS, model.width, generator=torch.Generator().manual_seed(study.seed)),
@@ -73,7 +73,7 @@ def steer_score(
         for layer, norm in enumerate(norms)
         for s in SHARES
     ]
-    by_prompt = _shifts(contrast, prompts, pushes, "share", "Steering it at every layer")
+    by_prompt: Any = _shifts(contrast, prompts, pushes, "share", "Steering it at every layer")
     layer_map = by_prompt.groupby(["direction", "layer", "share"], sort=False)["delta"].mean().reset_index()
 
     figures: dict[str, Any] = {"alpha": reference, "alpha_share_of_norm": reference / norms[here]}

@@ -84,7 +84,8 @@ def _cosines(runner: Trials, axes: Axes, trials: list[Trial], replies: list[Prom
                 (trials[at].axis, trials[at].condition, float(trials[at].strength), hook, *pair)
                 for pair in zip(names, cosines, strict=True)
             ]
-    return pd.DataFrame(rows, columns=columns).groupby(columns[:-1], sort=False)["cosine"].mean().reset_index()
+    by_story: Any = pd.DataFrame(rows, columns=columns)
+    return by_story.groupby(columns[:-1], sort=False)["cosine"].mean().reset_index()
 
 
 def _verdicts(figures: dict[str, Any]) -> dict[str, Verdict]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, blaming
 from mi_emotions.experiments.settings import GeneratedSettings, Study
 from mi_emotions.methods.replies import stored_replies
 from mi_emotions.methods.splits import Split, split_stories
@@ -114,6 +114,9 @@ def get_stories(model: Model, study: Study, store: Store) -> StorySet:
             )
     else:
         stories = builtin.stories() if study.stories == "bundled" else study.stories
+        for number, story in enumerate(stories, 1):
+            with blaming(f"Row {number} of the stories, below any header"):
+                model.chat.prompt(story.text, None, study.circumplex.question, study.circumplex.cue)
         stories = [story for story in stories if story.emotion in (*names, builtin.NEUTRAL)]
     split = split_stories(stories, list(builtin.TOPICS) if isinstance(study.stories, str) else ())
     if split.in_sample:

@@ -142,7 +142,7 @@ def train_sae(
         "width": width,
         "k": settings.k,
         "train_tokens": moments.count,
-        "dead_in_training": float((latents["density"] == 0).mean()),
+        "dead_in_training": np.mean(latents["density"].to_numpy() == 0),
         "best_epoch": int(trained.history[:, 1].argmin()) + 1,
         "rescaled_dimensions": trained.rescaled,
     }

@@ -43,7 +43,7 @@ class Depths:
 
 
 def large_enough(gaps: Gaps, min_gap: float) -> np.ndarray:
-    return (np.abs(gaps) >= min_gap).all(-1)
+    return np.abs(gaps).min(-1) >= min_gap
 
 
 def compare_depths(effects: Effects, gaps: Gaps, min_gap: float, seed: int) -> Depths:

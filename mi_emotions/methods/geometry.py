@@ -91,10 +91,13 @@ class Cloud:
         rescale: bool = True,
         neutral: Float[Tensor, " width"] | None = None,
     ) -> None:
-        x, self.labels, self.emotions = x[labels >= 0], labels[labels >= 0], emotions
+        x, self.labels, self.emotions = x[torch.from_numpy(labels >= 0)], labels[labels >= 0], emotions
         means = group_means(x, self.labels, len(emotions.names))
         self.centre = means.mean(0)
-        self.metric = dimension_weights(x.std(0)) if rescale else torch.ones_like(self.centre)
+        within = (x - means[self.labels]).std(0)  # a dimension that is large because it carries emotion is no outlier
+        self.metric = (
+            dimension_weights(within if within.any() else x.std(0)) if rescale else torch.ones_like(self.centre)
+        )
         self.x = x - self.centre
         if neutral is not None:
             away = normalize(neutral - self.centre, dim=0)
@@ -149,14 +152,15 @@ class Cloud:
         rated = np.flatnonzero(self.emotions.rated)
         for fold in np.array_split(rated, min(len(rated), 12)):
             _, weights, offset = self._regress(self.emotions.rated & ~np.isin(np.arange(len(self.vectors)), fold))
-            scores[np.isin(labels, fold)] = ((x[np.isin(labels, fold)] - self.centre) @ weights.T + offset).numpy()
+            rows = np.isin(labels, fold)
+            scores[rows] = ((x[torch.from_numpy(rows)] - self.centre) @ weights.T + offset).numpy()
         return scores
 
     def _regress(self, used: Bool[np.ndarray, " emotion"]) -> tuple[Tensor, Tensor, Tensor]:
         """Regress the emotion vectors on the ratings: the two slopes are the directions. Reading discounts the ways
         in which stories of one emotion differ, and a 2 × 2 calibration turns its projections into ratings."""
         ratings = torch.from_numpy(self.emotions.ratings[used]).float()
-        vectors = self.vectors[used]
+        vectors = self.vectors[torch.from_numpy(used)]
         centred, targets = (vectors - vectors.mean(0)) * self.metric, ratings - ratings.mean(0)
         slopes = torch.linalg.pinv(targets) @ centred
         readers = self._whitened(slopes, used[self.labels])

@@ -48,7 +48,11 @@ class Chat:
             or token.content.startswith("<|")
             or (token.content[0] == "<" and token.content in template)
         }
-        self.style: Style = self._find_style() if template else "plain text"
+        self.style: Style = "plain text"
+        self._takes_system = bool(template) and SYSTEM in self._with_system_role()
+        if template:  # Gemma's takes a system message, but joins it to the user's turn itself
+            is_apart = self._takes_system and f"{SYSTEM}\n\n{USER}" not in self._with_system_role()
+            self.style = "chat template" if is_apart else "chat template, system text in the user's turn"
 
     def prompt(self, text: str, system: str | None = None, question: str = "", cue: str = "") -> Prompt:
         """`text`, then `question`, in a user's turn, and a reply that begins with `cue`."""
@@ -111,7 +115,7 @@ class Chat:
         return halves[0] + halves[1]
 
     def _render(self, user: str, system: str | None) -> str:
-        if system and self.style == "chat template":
+        if system and self._takes_system:
             return self._apply({"role": "system", "content": system}, {"role": "user", "content": user})
         joined = f"{system}\n\n{user}" if system else user
         return joined if self.style == "plain text" else self._apply({"role": "user", "content": joined})
@@ -121,11 +125,8 @@ class Chat:
             list(messages), tokenize=False, add_generation_prompt=True, chat_template=self._template
         )
 
-    def _find_style(self) -> Style:
-        joined = self._apply({"role": "user", "content": f"{SYSTEM}\n\n{USER}"})
+    def _with_system_role(self) -> str:
         try:
-            apart = self._apply({"role": "system", "content": SYSTEM}, {"role": "user", "content": USER})
+            return self._apply({"role": "system", "content": SYSTEM}, {"role": "user", "content": USER})
         except TemplateError:
-            apart = joined
-        has_role = SYSTEM in apart and apart != joined
-        return "chat template" if has_role else "chat template, system text in the user's turn"
+            return ""

@@ -52,7 +52,7 @@ class Direction:
     @classmethod
     def along(cls, name: str, step: Float[Tensor, " width"], layer: int, model: ModelId) -> "Direction":
         """The direction in which strength 1 adds `step`."""
-        length = float(step.float().norm())
+        length = float(step.detach().float().norm())
         if not 0 < length < float("inf"):
             raise InputError(f"The direction {name} has length {length}, so it points nowhere.")
         return cls(name, step.detach().float().cpu() / length, layer, length, model)

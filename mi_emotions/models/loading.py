@@ -36,7 +36,7 @@ def load(
     if (device, dtype, revision) != ("auto", "auto", None):
         raise InputError("A live model keeps its own device, dtype and revision: move or cast it first.")
     if isinstance(model, PreTrainedModel):
-        name = model.name_or_path
+        name = model.name_or_path or ""
         if tokenizer is None and not name:
             raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
         tokenizer = locate(name).tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)

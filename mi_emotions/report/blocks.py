@@ -32,10 +32,9 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
-    """A circuitsvis component. Its own `render` would fetch the script from a CDN, so the page calls it instead."""
+    """circuitsvis's `ColoredTokens`. Its own `render` would fetch the script from a CDN, so the page draws it."""
 
     caption: str
-    component: str
     props: dict[str, Any]
 
 
@@ -57,29 +56,15 @@ class Section:
     """Where its figures are kept as files."""
 
 
-def _as_html(tokens: Iterable[str]) -> list[str]:
-    """circuitsvis sets tokens as HTML."""
-    return [html.escape(token, quote=False) for token in tokens]
-
-
 def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit: float) -> View:
     """Orange below 0 and blue above, at full strength at ±`limit`."""
     props = {
-        "tokens": _as_html(tokens),
+        "tokens": [html.escape(token, quote=False) for token in tokens],  # circuitsvis sets tokens as HTML
         "values": [round(value, 3) for value in values],
         "minValue": -limit,
         "maxValue": limit,
     }
-    return View(
-        caption,
-        "ColoredTokens",
-        props | {"negativeColor": NEGATIVE, "positiveColor": POSITIVE, "paddingBottom": 0},
-    )
-
-
-def coloured_by_label(caption: str, tokens: Iterable[str], values: list[list[float]], labels: list[str]) -> View:
-    """`values[token][label]`; the reader picks the label."""
-    return View(caption, "ColoredTokensMulti", {"tokens": _as_html(tokens), "values": values, "labels": labels})
+    return View(caption, props | {"negativeColor": NEGATIVE, "positiveColor": POSITIVE, "paddingBottom": 0})
 
 
 def show(figure: Any, spec: str = ".2f") -> str:

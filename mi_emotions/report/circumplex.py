@@ -125,7 +125,7 @@ def _arrows(result: Circumplex) -> Figure:
             ax.annotate(
                 "",
                 point,
-                origin,
+                tuple(origin),
                 arrowprops={
                     "arrowstyle": "-|>",
                     "color": colour,

@@ -74,7 +74,7 @@ def square(pairs: Any, value: str) -> pd.DataFrame:
 
 def heatmap(ax: Axes, table: Any, label: str, limit: float | None = None, **options: Any) -> None:
     """With a `limit`, diverging about 0."""
-    scale = {"cmap": "RdBu", "vmin": -limit, "vmax": limit} if limit else {"cmap": "viridis"}
+    scale: dict[str, Any] = {"cmap": "RdBu", "vmin": -limit, "vmax": limit} if limit else {"cmap": "viridis"}
     image = ax.imshow(table.to_numpy(dtype=float), aspect="auto", **(scale | options))
     name_ticks(ax.xaxis, list(table.columns), rotation=90)
     name_ticks(ax.yaxis, list(table.index))
@@ -107,7 +107,7 @@ def label_points(
         for point, name in zip(points, names, strict=True):
             outward = np.arctan2(*(ax.transData.transform(point) - ax.transData.transform(points.mean(0)))[::-1])
             text = ax.annotate(name[:24], point, (0, 0), textcoords="offset points", size=8, ha="center", va="center")
-            half = text.get_window_extent().size / 2 * 72 / figure.dpi
+            half = np.array(text.get_window_extent().size) / 2 * 72 / figure.dpi
             for reach, turn in product((5, 13, 22, 32, 44), (0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6)):
                 way = np.array([np.cos(outward + turn * np.pi / 6), np.sin(outward + turn * np.pi / 6)])
                 offset = way * reach + half * way / np.abs(way).max()
@@ -117,7 +117,7 @@ def label_points(
                     taken.append(box)
                     if reach > 5:
                         line = {"arrowstyle": "-", "lw": 0.5, "color": GREY, "shrinkA": 0}
-                        ax.annotate("", point, way * reach, textcoords="offset points", arrowprops=line)
+                        ax.annotate("", point, tuple(way * reach), textcoords="offset points", arrowprops=line)
                     break
             else:
                 text.remove()

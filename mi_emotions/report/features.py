@@ -43,7 +43,7 @@ def section(result: Features) -> Section:
             counts,
         ),
         "Each emotion's best features. Confirmed ones reach AUROC 0.8 on unseen topics. Cosines are with the story "
-        "axes at this layer, and promoted tokens are by the direct path.",
+        "axes at this layer, and promoted tokens are by the direct path, which says little far below the last layer.",
         *(
             Fold(
                 f"{emotion}: {rows['confirmed'].sum()} of {len(rows)} confirmed",

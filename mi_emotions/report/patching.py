@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from mi_emotions.experiments.layer_dissociation import LayerDissociation
 from mi_emotions.methods.depth import EARLY
 from mi_emotions.report import drawing
-from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, coloured_by_label, show
+from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, coloured, show
 from mi_emotions.report.drawing import CONDITION_COLOURS
 from mi_emotions.report.published import NOTE, PUBLISHED
 
@@ -113,7 +113,7 @@ def section(result: LayerDissociation) -> Section:
         )
         inner: list[Block] = [
             Plot(f"grid_{triple}", caption, partial(_grid, grid)),
-            *(_grid_view(news, rows) for news, rows in grid.groupby("condition", sort=False)),
+            *(_grid_view(str(news), rows) for news, rows in grid.groupby("condition", sort=False)),
         ]
         blocks.append(Fold(f"Layer × position, triple {triple}: {texts['good']}", inner, open=at == 0))
     return Section("At what depth?", blocks)
@@ -250,12 +250,11 @@ def _grid(grid: Any) -> Figure:
 
 def _grid_view(news: str, rows: Any) -> Block:
     effects, labels = _cells(rows)
-    every = max(1, len(effects) // 16)
-    caption = f"{news.capitalize()} news: the tokens that carry the effect. Hover over a layer, or click to keep it."
-    shown = effects.iloc[::every].fillna(0).round(3)
-    return coloured_by_label(
-        caption,
-        [f" {label}" for label in labels],
-        shown.T.to_numpy().tolist(),
-        [f"layer {layer}" for layer in shown.index],
+    tokens, values = [], []
+    for layer, row in effects.fillna(0).iloc[::-1].iterrows():
+        tokens += [f"{layer:02}:", *(f" {label}" for label in labels), "\n"]
+        values += [0, *row, 0]
+    view = coloured(
+        "One line a layer. Blue raises the score and orange lowers it.", tokens, values, max(map(abs, values)) or 1
     )
+    return Fold(f"{news.capitalize()} news: the tokens that carry the effect at each layer", [view])

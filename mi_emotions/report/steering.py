@@ -109,10 +109,8 @@ def _dose(result: Steering) -> Figure:
         fluency.set(xlabel="Strength (σ)", ylabel="Times the baseline's", ylim=(0, None))
         for ax in (scores, fluency):
             ax.axvspan(*found["usable"], color="#f0f0f0", zorder=-1)
-    handles, labels = (
-        a + b for a, b in zip(axes[0].get_legend_handles_labels(), axes[-1].get_legend_handles_labels(), strict=True)
-    )
-    figure.legend(handles, labels, loc="outside upper center", ncols=3 * len(figures))
+    handles = [*axes[0].get_legend_handles_labels()[0], *axes[-1].get_legend_handles_labels()[0]]
+    figure.legend(handles=handles, loc="outside upper center", ncols=3 * len(figures))
     return figure
 
 

@@ -99,7 +99,8 @@ def _read(source: str) -> Any:
             if len(found) == 1:
                 return SAE.load_from_disk(found[0])
         elif ":" in source:
-            return SAE.from_pretrained(*source.rsplit(":", 1))
+            release, _, name = source.rpartition(":")
+            return SAE.from_pretrained(release, name)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise InputError(f"Cannot load the SAE {source}: {str(error).strip().splitlines()[0][:300]}") from error
     raise InputError(f"{source} is neither a folder with one SAE's cfg.json nor of the form release:id.")
