@@ -125,6 +125,7 @@ _LLAMA_TEMPLATE = r"""
 {%- if add_generation_prompt -%}{{- header('assistant') -}}{%- endif -%}
 """
 _QWEN_TEMPLATE = r"""
+{%- if tools -%}{{- 'Put each call between <tool_call> and </tool_call>.' -}}{%- endif -%}
 {%- if messages[0].role != 'system' -%}
     {{- '<|im_start|>system\nYou are Qwen, created by Alibaba Cloud. ' -}}
     {{- 'You are a helpful assistant.<|im_end|>\n' -}}

@@ -1,0 +1,121 @@
+"""The circumplex's statistics on activations whose truth is known."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from mi_emotions.data import builtin
+from mi_emotions.data.inputs import Story
+from mi_emotions.experiments.stories import names_emotion
+from mi_emotions.methods.axes import Site
+from mi_emotions.methods.geometry import Emotions
+from mi_emotions.methods.outliers import token_mean
+from mi_emotions.methods.plane import Design, Survey
+from mi_emotions.methods.splits import split_stories
+from mi_emotions.models.directions import ModelId
+
+STORIES = [Story(emotion, f"{emotion} {topic}", topic) for topic in builtin.TOPICS for emotion in builtin.RATINGS]
+EMOTIONS = Emotions.build(list(builtin.RATINGS), builtin.RATINGS)
+DESIGN = Design(EMOTIONS, EMOTIONS.index([story.emotion for story in STORIES]), split_stories(STORIES))
+RATINGS = torch.from_numpy(EMOTIONS.ratings[DESIGN.labels]).float()
+PLANE = torch.linalg.qr(torch.randn(64, 2, generator=torch.Generator().manual_seed(0))).Q.T
+SITE = Site(ModelId("planted", None, "0", 64, 6), 4, "cued", "", "")
+
+
+def activations(seed=0, planted=(4,)):
+    x = torch.randn(6, len(STORIES), 64, generator=torch.Generator().manual_seed(seed))
+    x[list(planted)] += RATINGS @ PLANE
+    return x
+
+
+def judge(x, design=DESIGN):
+    return Survey(lambda layer: x[layer], len(x), design, 4).judge(range(len(x)))
+
+
+def test_a_planted_circumplex_holds_at_its_layer():
+    judged = judge(activations())
+    assert (judged.outcome, judged.layer, judged.components) == ("holds", 4, [1, 2])
+    assert judged.valence.low > 0.9 and judged.arousal.low > 0.8 and judged.procrustes.value > 0.9 and judged.p < 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_never_holds(seed):
+    assert judge(activations(seed, ())).outcome != "holds"
+
+
+def test_a_mere_split_into_pleasant_and_unpleasant_does_not_hold():
+    x = activations(planted=())
+    x[4] += 4 * (RATINGS[:, :1] > 5) * PLANE[0]
+    judged = judge(x)
+    assert judged.valence.value > 0.9 and judged.outcome != "holds"
+
+
+def test_test_topics_play_no_part_in_any_choice():
+    x, test = activations(), DESIGN.rows("test")
+    x[1, test] = (RATINGS @ PLANE)[test]
+    x[4, test] = activations(1, ())[0, test]
+    judged = judge(x)
+    assert judged.layer == 4 and judged.outcome != "holds"
+    before, after = (DESIGN.cloud(h[4], "train", "validation").fitted(SITE).weights for h in (activations(), x))
+    assert torch.equal(before, after)
+
+
+def test_a_huge_dimension_does_not_become_the_first_component():
+    x = activations()
+    x[:, :, 7] *= 1000
+    assert judge(x).outcome == "holds"
+    cloud = DESIGN.cloud(x[4], "train")
+    assert cloud.components(1)[0, 7].abs() < 0.01
+    assert (cloud.fitted(SITE).scores(x[4]) - RATINGS).std() < 1.2
+
+
+def test_a_huge_token_does_not_move_the_mean():
+    h = torch.randn(20, 64)
+    assert_close(token_mean(torch.cat([h, 1000 * h[:1]])), h.mean(0))
+
+
+@pytest.mark.parametrize("width", [64, 400])
+def test_fitted_axes_find_the_planted_directions_and_the_rating_scale(width):
+    x = torch.nn.functional.pad(RATINGS @ PLANE, (0, width - 64)) + 0.05 * torch.randn(len(STORIES), width) + 3
+    cloud = DESIGN.cloud(x, "train")
+    axes = cloud.fitted(SITE)
+    assert (axes.directions[:, :64] * PLANE).sum(-1).min() > 0.99
+    assert_close(axes.scores(x), RATINGS, atol=0.3, rtol=0)
+    assert_close(axes.sigma, torch.from_numpy(EMOTIONS.ratings).float().std(0), atol=0.05, rtol=0)
+    assert np.abs(cloud.left_out_scores(x, DESIGN.labels) - RATINGS.numpy()).max() < 0.4
+    assert_close(axes.angle(90).vector, axes.arousal.vector, atol=1e-5, rtol=0)
+    assert_close(axes.emotion("Sad").vector * axes.emotion("sad").scale, axes.vectors[6])
+
+
+def test_the_split_is_by_topic_whatever_the_row_order():
+    parts = dict(zip(STORIES, split_stories(STORIES).parts, strict=True))
+    assert parts == dict(zip(STORIES[::-1], split_stories(STORIES[::-1]).parts, strict=True))
+    by_topic = {(story.topic, part) for story, part in parts.items()}
+    assert sorted(part for _, part in by_topic) == ["test"] * 6 + ["train"] * 12 + ["validation"] * 6
+
+
+def test_without_topics_the_split_is_by_story_and_too_few_are_in_sample():
+    loose = [Story(story.emotion, story.text) for story in STORIES]
+    assert split_stories(loose).mask("test").sum() == 72
+    few = Design(EMOTIONS, DESIGN.labels[:24], split_stories(loose[:24]))
+    judged = judge(activations()[:, :24], few)
+    assert few.split.in_sample and judged.outcome == "inconclusive" and judged.valence.low is None
+
+
+def test_the_bundled_texts_keep_their_promises():
+    stories = builtin.stories()
+    assert len({(story.topic, story.emotion) for story in stories}) == len(stories) == 24 * 13
+    assert all(70 <= len(story.text.split()) <= 130 for story in stories)
+    assert not [s for s in stories + builtin.sentences() for name in builtin.RATINGS if names_emotion(s.text, name)]
+    assert sorted(triple.domain for triple in builtin.triples()) == sorted(["academia", "career", "personal"] * 36)
+    assert len(set(builtin.neutral_prompts())) == 50
+
+
+def test_naming_an_emotion():
+    assert all(
+        names_emotion(text, name) for text, name in [("Happiness!", "happy"), ("so boring", "bored"), ("sadly", "sad")]
+    )
+    assert not any(
+        names_emotion(text, name) for text, name in [("it happened", "happy"), ("a border", "bored"), ("saddle", "sad")]
+    )
