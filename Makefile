@@ -1,7 +1,7 @@
 # Each experiment target is the `mi-emotions` command of the same name, and each variable one of its options.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # Values reach the shell through the environment, so that spaces and quotes in them stay text.
 option = $(if $(value $1),--$2 "$$$1")

@@ -41,7 +41,7 @@ def main(model: str = DEFAULT_MODEL, device: str = "auto", out: Path = Path("res
                 )
 
     precise = me.load(model, device=device, dtype="float32")
-    texts.require_same_tokens(precise)
+    texts.require_agreement(precise)
     run(precise, patching=patching.last_token, patching_expert=patching.last_token_expert, grid=patching.grid)
     run(precise, sae=lambda loaded: sae.training(loaded.device))
     del precise

@@ -6,8 +6,9 @@ from steering_vectors import SteeringVector
 from benchmarks.timing import flops_per_row_and_layer, peak_flops, race
 from mi_emotions import Direction, Study
 from mi_emotions.data import builtin
+from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.readouts import SHARD_PROMPTS, pool
-from mi_emotions.models.agreement import relative_error, tolerance
+from mi_emotions.models.agreement import relative_error
 from mi_emotions.models.directions import Edit, hook_name
 from mi_emotions.models.generation import Request
 from mi_emotions.models.packing import pack_prompts
@@ -28,11 +29,10 @@ def padded(prompts, device, left):
     return ids.to(device), mask.to(device)
 
 
-def capture(model):
+def capturers(model, count):
+    """Ours, and the peer's for a batch size. Both leave outsized tokens out of the mean."""
     settings, layers = Study().circumplex, range(model.n_layers)
-    prompts = [
-        model.chat.prompt(s.text, None, settings.question, settings.cue) for s in builtin.stories()[:SHARD_PROMPTS]
-    ]
+    prompts = [model.chat.prompt(s.text, None, settings.question, settings.cue) for s in builtin.stories()[:count]]
     prompts.sort(key=lambda prompt: len(prompt.ids))
     names = [hook_name(layer) for layer in layers]
 
@@ -44,14 +44,16 @@ def capture(model):
                 ids, attention_mask=mask, names_filter=names, stop_at_layer=model.n_layers
             )
             for h, p in zip(torch.stack([cache[name] for name in names], dim=1), batch, strict=True):
-                pooled.append(torch.stack([h[:, p.start : p.stop].float().mean(1), h[:, len(p.ids) - 1].float()]))
+                pooled.append(torch.stack([token_mean(h[:, p.start : p.stop].float()), h[:, len(p.ids) - 1].float()]))
         return torch.stack(pooled, dim=1)
 
-    def agree(own, other):
-        return relative_error(own, other), relative_error(own, other) <= tolerance(model.dtype)
+    return prompts, lambda: torch.stack(pool(model, prompts, layers)), theirs
 
+
+def capture(model):
+    prompts, ours, theirs = capturers(model, SHARD_PROMPTS)
     peers = {f"run_with_cache, batches of {size}": lambda size=size: theirs(size) for size in (4, 13)}
-    row = race(lambda: torch.stack(pool(model, prompts, layers)), peers, agree, model.device)
+    row = race(ours, peers, lambda own, other: (relative_error(own, other), True), model.device)
     rows = sum(len(pack.rows) for pack, _ in pack_prompts([(p.ids, None) for p in prompts], model.fast.pack_rows))
     share = (
         rows
@@ -91,10 +93,13 @@ def _unequal(own, other):
     return sum(mine != theirs[: len(mine)] for mine, theirs in zip(own, other, strict=True)) / len(own)
 
 
-def require_same_tokens(model_in_float32):
-    """In 16 bits, rounding sends replies different ways, so agreement is checked here and only reported there."""
+def require_agreement(model_in_float32):
+    """In 16 bits rounding alone parts the answers, so they must agree here, and the difference there is reported."""
     if _unequal(*(run() for run in contestants(model_in_float32, 3, 8))):
         raise SystemExit("Our steered tokens differ from steering-vectors's in float32.")
+    _, ours, theirs = capturers(model_in_float32, 3)
+    if (error := relative_error(ours(), theirs(3))) > 1e-3:
+        raise SystemExit(f"Our readouts differ from run_with_cache's by {error:.2g} in float32.")
 
 
 def steering(model):

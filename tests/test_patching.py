@@ -69,6 +69,7 @@ def test_any_prompts_in_packs_of_any_size_equal_the_plain_loop(pairs, budget, po
     model = wrapped("gemma")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model.fast, "pack_rows", budget)
+        patch.setattr("mi_emotions.models.attention.BLOCK", 1 + budget % 7)
         fast, plain = (
             patching.sweep(b, pairs, [0, 2], Metric(difference), positions) for b in (model.fast, Plain(model.lens))
         )

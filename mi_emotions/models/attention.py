@@ -5,6 +5,7 @@ a query sees is ours, and a `Layout`, passed down with the forward call, answers
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 NAME = "mi_emotions"
+BLOCK = 64
+"""On a CPU, a pack's queries go in blocks of this many, each with only the keys that it sees."""
 
 Heads = Float[Tensor, "batch head token channel"]
 
@@ -28,6 +31,10 @@ class Layout:
     """Keys and values by layer. A pack fills it; decoding writes at `slot` and reads up to there."""
     slot: int | None = None
     _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def keys_by_block(self) -> list[Int[Tensor, " key"]]:
+        return [block.any(0).nonzero()[:, 0].cpu() for block in self.visible[0].split(BLOCK)]
 
     def mask(self, layer: int, like: Tensor) -> Float[Tensor, "batch 1 query key"]:
         window = self.windows[layer]
@@ -60,18 +67,31 @@ def attend(
     **_: Any,
 ) -> tuple[Float[Tensor, "batch token head channel"], None]:
     key, value = layout.remember(module.layer_idx, key, value)
+    alive, mask = query.shape[2], layout.mask(module.layer_idx, query)
+    if alive <= BLOCK or not query.is_cpu:
+        return _attend(query, key, value, mask[..., :alive, : key.shape[2]], scaling, softcap), None
+    parts = []
+    for start, seen in zip(range(0, alive, BLOCK), layout.keys_by_block, strict=False):
+        rows, seen = slice(start, min(start + BLOCK, alive)), seen[seen < alive]
+        keys, values = key.index_select(2, seen), value.index_select(2, seen)
+        parts.append(_attend(query[:, :, rows], keys, values, mask[:, :, rows].index_select(3, seen), scaling, softcap))
+    return torch.cat(parts, dim=1), None
+
+
+def _attend(
+    query: Heads, key: Heads, value: Heads, mask: Tensor, scaling: float | None, softcap: float | None
+) -> Float[Tensor, "batch token head channel"]:
     batch, heads, queries, channels = query.shape
-    mask = layout.mask(module.layer_idx, query)[..., :queries, : key.shape[2]].contiguous()
     if queries == 1:  # the heads that share a key act as its queries, so that each key is read once
         query = query.reshape(batch, key.shape[1], -1, channels)
     elif heads != key.shape[1]:
         key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
     if softcap is None:
-        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask.contiguous(), scale=scaling)
     else:
         scores = softcap * torch.tanh(query @ key.mT * (scaling or channels**-0.5) / softcap)
         out = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    return out.reshape(batch, heads, queries, -1).transpose(1, 2), None
+    return out.reshape(batch, heads, queries, -1).transpose(1, 2)
 
 
 AttentionInterface.register(NAME, attend)

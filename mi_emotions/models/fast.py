@@ -40,7 +40,7 @@ class Fast:
         self.head = network.get_output_embeddings()
         self.blocks = next(part for part in self.backbone.children() if isinstance(part, nn.ModuleList))
         self.device = network.get_input_embeddings().weight.device
-        self.pack_rows = PACK_ROWS if self.device.type == "cpu" else 4 * PACK_ROWS
+        self.pack_rows = PACK_ROWS
         config._attn_implementation = attention.NAME
         hardware.with_fast_linears(network)
 

@@ -10,7 +10,8 @@ ancestors, so it computes just what it would compute in its own prompt.
   the patch writes, and the row it copies elsewhere. Until then it does not exist, and costs nothing.
 
 Rows are sorted by the layer of their birth, so the rows alive at any layer are the first n, and their mask
-is the top left corner of the pack's. Attention is quadratic in a pack, which is why packs stay small.
+is the top left corner of the pack's. Larger packs make the matrix products more efficient, but the mask
+is quadratic in a pack.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ from torch import Tensor
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.chat import Ids
 
-PACK_ROWS = 384
+PACK_ROWS = 1024
 ROOT = -1
 FROM_THE_START = -1
 
