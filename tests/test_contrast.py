@@ -123,3 +123,9 @@ def test_a_bfloat16_checkpoint_is_scored_in_float32_by_default(tmp_path, study):
     tiny.save("gemma", tmp_path)
     tiny.model("gemma").bfloat16().save_pretrained(tmp_path)
     assert me.flip_test(me.load(tmp_path), study).record.dtype == "float32"
+
+
+def test_a_dtype_that_is_asked_for_is_used_or_refused(folders, model, study):
+    assert me.flip_test(folders / "llama", study, dtype="bfloat16").record.dtype == "bfloat16"
+    with pytest.raises(me.InputError, match="pass those to `load`"):
+        me.flip_test(model, study, dtype="bfloat16")

@@ -119,9 +119,21 @@ CHECKS: dict[str, Callable[[Model], tuple[bool, str]]] = {
 }
 
 
+def load_for(model: Any, study: Study) -> Model:
+    """A name is loaded as the study says. A model that is already loaded must not contradict it."""
+    if isinstance(model, str | Path):
+        return load(model, device=study.device, dtype=study.dtype, revision=study.revision)
+    model = load(model)
+    same_dtype = study.dtype in ("auto", str(model.dtype).removeprefix("torch."))
+    if not same_dtype or study.device.partition(":")[0] not in ("auto", model.device.type):
+        raise InputError(f"{model} is not in the dtype or on the device asked for: pass those to `load`.")
+    return model
+
+
 def check(model: Any, study: Study | None = None, **options: Any) -> list[Check]:
     """Run every check, and say how each went."""
-    model, study = load(model), (study or Study()).updated(**options)
+    study = (study or Study()).updated(**options)
+    model = load_for(model, study)
     checks = []
     for name, run in CHECKS.items():
         checks.append(Check(name, *run(model)))
@@ -142,9 +154,8 @@ def check(model: Any, study: Study | None = None, **options: Any) -> list[Check]
     ]
 
 
-def begin(model: Any, store: Store | str | Path | None) -> tuple[Model, Store]:
+def begin(model: Model, store: Store | str | Path | None) -> tuple[Model, Store]:
     """How every experiment starts: on a model that has passed the checks, once for its weights and libraries."""
-    model = load(model)
     if model.is_altered or not isinstance(store, Store):
         store = Store(None if model.is_altered or isinstance(store, Store) else store)
 

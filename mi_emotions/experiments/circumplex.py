@@ -11,7 +11,7 @@ import torch
 from mi_emotions.data import builtin
 from mi_emotions.errors import InputError
 from mi_emotions.experiments import plane_controls
-from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.plane_axes import TOP_COMPONENTS, Fitter, Reader
 from mi_emotions.experiments.read import colour_tokens
 from mi_emotions.experiments.results import Record, Result, Verdict, make_record
@@ -70,7 +70,7 @@ def circumplex(
 ) -> Circumplex:
     """`options` change the study: any top-level setting, or any of its `circumplex` section."""
     study = (study or Study()).updated("circumplex", **options)
-    model, store = begin(model, store)
+    model, store = begin(load_for(model, study), store)
     settings, layers = study.circumplex, range(model.n_layers)
     study_layer = model.require_layer(middle_layer(settings.study_layer, model.n_layers))
     candidates = layers[1:] or layers if settings.layer is None else [model.require_layer(settings.layer)]

@@ -12,7 +12,7 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 from sklearn.metrics.pairwise import cosine_similarity
 
-from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.circumplex import Circumplex, circumplex
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
@@ -95,7 +95,7 @@ def features(
     """`sae` is a `TrainedSae`, or any SAELens SAE for the model: live, a folder or `release:id`. With none, one is
     trained. `options` change the study: any top-level setting, or any of its `features` section."""
     study = (study or Study()).updated("features", sae=str(sae) if isinstance(sae, str | Path) else None, **options)
-    model, store = begin(model, store)
+    model, store = begin(load_for(model, study), store)
     sae = sae or study.features.sae or train_sae(model, study, store=store)
     dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id)
     plane = plane or circumplex(model, study, store=store)

@@ -13,14 +13,13 @@ from jaxtyping import Bool, Float
 from scipy import stats
 
 from mi_emotions.data.inputs import Triple
-from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
 from mi_emotions.methods import statistics
 from mi_emotions.methods.depth import MIN_TRIPLES, Gaps
 from mi_emotions.methods.statistics import Outcome, show_p
-from mi_emotions.models.loading import load
 from mi_emotions.store import Store
 
 
@@ -38,7 +37,7 @@ def flip_test(
 ) -> FlipTest:
     """`options` change the study: `triples`, `anchors`, `system_prompt` or `seed`."""
     study = (study or Study()).updated(**options)
-    model, store = begin(load(model).precise(), store)
+    model, store = begin(load_for(model, study).precise(), store)
     contrast = Contrast(model, study, store)
     gaps, names = contrast.gaps(), contrast.anchors.names
 

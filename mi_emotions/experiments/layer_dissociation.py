@@ -9,13 +9,12 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
 from mi_emotions.methods import depth, statistics
 from mi_emotions.methods.depth import EARLY, MIN_TRIPLES, Depths, Effects, Gaps
-from mi_emotions.models.loading import load
 from mi_emotions.models.patching import shared_prefix
 from mi_emotions.store import Store
 
@@ -41,7 +40,7 @@ def layer_dissociation(
 ) -> LayerDissociation:
     """`options` change the study: any top-level setting, or any of its `patching` section."""
     study = (study or Study()).updated("patching", **options)
-    model, store = begin(load(model).precise(), store)
+    model, store = begin(load_for(model, study).precise(), store)
     contrast, settings, seed = Contrast(model, study, store), study.patching, study.seed
     by_set, gaps_by_set = contrast.last_token()
     effects, gaps = by_set[..., 0], gaps_by_set[..., 0]

@@ -13,7 +13,7 @@ import torch
 from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError, blaming
-from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.results import Record, Result, Verdict, make_record
 from mi_emotions.experiments.sae_card import model_card
 from mi_emotions.experiments.settings import Study, middle_layer
@@ -87,7 +87,7 @@ def train_sae(
 ) -> TrainedSae:
     """`options` change the study: any top-level setting, or any of its `sae` section."""
     study = (study or Study()).updated("sae", **options)
-    model, store = begin(model, store)
+    model, store = begin(load_for(model, study), store)
     settings = study.sae
     layer = model.require_layer(middle_layer(settings.layer, model.n_layers))
     width = settings.width or 2 * model.width
