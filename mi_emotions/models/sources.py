@@ -31,7 +31,7 @@ class Source:
     def tokenizer(self) -> Any:
         """With its files missing, transformers makes an empty tokenizer that reads every word as unknown."""
         tokenizer = self.pretrained(AutoTokenizer)
-        if len(tokenizer) < getattr(self.config().get_text_config(), "vocab_size", 0) / 2:
+        if tokenizer.vocab_size < getattr(self.config().get_text_config(), "vocab_size", 0) / 100:
             raise InputError(f"{self.name} has no tokenizer that fits it. Save the tokenizer beside the weights.")
         return tokenizer
 
