@@ -233,7 +233,11 @@ def test_study_files_load_and_name_their_own_out(path):
 
 def test_make_passes_its_variables_as_text():
     said = subprocess.run(
-        ["make", "-n", "patching", "MODEL=a b;c", "POSITIONS=all"], cwd=ROOT, capture_output=True, text=True, check=True
+        ["make", "-ns", "patching", "MODEL=a b;c", "POSITIONS=all"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=True,
     )
     assert said.stdout.splitlines()[-1].split() == [
         ".venv/bin/mi-emotions",
