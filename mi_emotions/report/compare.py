@@ -74,7 +74,7 @@ def verdict_table(records: Records) -> Table:
     for name, found in records.items():
         for model, record in found.items():
             for key, verdict in record.verdicts.items():
-                claim = re.sub(r",? layer \d+(, )?", "", verdict.claim)
+                claim = re.sub(r" \(layer \d+\)|, layer \d+", "", verdict.claim)
                 rows.setdefault((name, key), {"Claim": claim} | dict.fromkeys(models, "–"))[model] = verdict.verdict
     return Table("Each model's own report gives the figure and the rule behind each verdict.", list(rows.values()))
 
