@@ -84,9 +84,12 @@ class Pipeline:
             return [self.result(RESULTS[name]) for name in targets]
         finally:
             self._loaded.clear()
-            if self._results and rank()[0] == 0:
-                with self.store.lock("results"):
-                    write_report(self.folder)
+            self._write_report()
+
+    def _write_report(self) -> None:
+        if self._results and rank()[0] == 0:
+            with self.store.lock("results"):
+                write_report(self.folder)
 
     def result(self, kind: type[R]) -> R:
         name = kind.experiment
@@ -106,7 +109,7 @@ class Pipeline:
             if stored:
                 return stored
         result = self.result(kind)
-        self.run([])
+        self._write_report()
         return result
 
     def axes(self, layer: int | None) -> Axes:
@@ -125,7 +128,7 @@ class Pipeline:
 
     def _depend(self, name: str) -> None:
         parts, own_sae = self.study.steering.parts, self.study.features.sae
-        if name == "features" and own_sae and name not in self._results and not self._is_stored(name):
+        if name == "features" and own_sae and not self._is_stored(name):
             load_sae(own_sae, self.model().id)  # refuse another model's SAE before the long steps
         needs: dict[str, list[Any]] = {
             "features": [Circumplex, not own_sae and TrainedSae],

@@ -156,8 +156,10 @@ def check(model: Any, study: Study | None = None, **options: Any) -> list[Check]
 
 def begin(model: Model, store: Store | str | Path | None) -> tuple[Model, Store]:
     """How every experiment starts: on a model that has passed the checks, once for its weights and libraries."""
-    if model.is_altered or not isinstance(store, Store):
-        store = Store(None if model.is_altered or isinstance(store, Store) else store)
+    if model.is_altered:
+        store = Store()
+    elif not isinstance(store, Store):
+        store = Store(store)
 
     def run_checks(_: str) -> dict[str, Tensor]:
         for name, run in CHECKS.items():
