@@ -15,7 +15,12 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+PROCESSOR = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # older torch does not say
+ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    and "Intel" not in PROCESSOR
+)
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -58,7 +63,7 @@ def linear(
     weight: Float[Tensor, "outputs inputs"],
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "... outputs"]:
-    """`F.linear` without gradients. Torch sends float32 on a CPU to MKL, which is slow on AMD; oneDNN is not."""
+    """`F.linear` without gradients. Torch sends float32 on a CPU to MKL, which beats oneDNN only on Intel."""
     if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)

@@ -30,7 +30,8 @@ Score = Metric | Callable[[Float[Tensor, "row vocab"]], Float[Tensor, "row ..."]
 
 MAX_BATCH = 128
 CACHE_BYTES = 1 << 30
-"""What the keys and values of one batch of replies may take on a CPU. On a GPU, half of what is free."""
+"""What the keys and values of one batch of replies may take on a CPU, or as much as the weights if that is more.
+On any device, at most half of what is free."""
 
 ORDINARY_PROMPTS = (
     "Describe a street in a town.",
@@ -305,7 +306,8 @@ class Model:
         if isinstance(self.backend, Plain):
             per_token = 2 * cfg.d_vocab
         room = hardware.free_memory(self.device) // 2
-        room = min(room, CACHE_BYTES) if self.device.type == "cpu" else room
+        if self.device.type == "cpu":
+            room = min(room, max(CACHE_BYTES, sum(weight.nbytes for weight in self._weights())))
         return max(1, min(MAX_BATCH, room // (per_token * length * self.dtype.itemsize)))
 
     def precise(self) -> "Model":
