@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from mi_emotions.experiments.settings import Section, Study
-from mi_emotions.report import compare
+from mi_emotions.report import summaries
 
 DOCS = Path(__file__).parent
 RECORDED = [DOCS.parent / "experiments" / "recorded" / f"smollm2-{size}" for size in ("135m", "360m", "1.7b")]
@@ -20,10 +20,10 @@ def markdown(rows):
 
 
 def findings():
-    records = compare.read_records(RECORDED)
-    tables = {"verdicts": markdown(compare.verdict_table(records).rows)}
+    records = summaries.read_records(RECORDED)
+    tables = {"verdicts": markdown(summaries.verdict_table(records).rows)}
     for name, found in records.items():
-        tables[name] = "\n".join(f"{t.caption}\n\n{markdown(t.rows)}" for t in compare.tables(name, found) if t.rows)
+        tables[name] = "\n".join(f"{t.caption}\n\n{markdown(t.rows)}" for t in summaries.tables(name, found) if t.rows)
     return tables
 
 

@@ -12,6 +12,11 @@ class CheckError(RuntimeError):
     """A computation that cannot be trusted on this model, so the run stops."""
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's error, which may run to pages."""
+    return str(error).strip().partition("\n")[0][:300]
+
+
 @contextmanager
 def blaming(where: str) -> Iterator[None]:
     """Say which file and row an `InputError` is about."""

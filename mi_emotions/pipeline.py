@@ -50,12 +50,7 @@ class Pipeline:
         self.study, self.source = study, locate(study.model, study.revision)
         self.device = pick_device(study.device)
         n_layers = getattr(self.source.config().get_text_config(), "num_hidden_layers", 0)
-        for layer in (
-            study.circumplex.layer,
-            study.circumplex.study_layer,
-            study.sae.layer,
-            study.steering.layer,
-        ):
+        for layer in (study.circumplex.layer, study.circumplex.study_layer, study.sae.layer, study.steering.layer):
             if layer is not None:
                 require_layer(layer, n_layers, self.source.name)
         self.folder = Path(study.out).expanduser() / short_name(study.model)
@@ -150,11 +145,7 @@ class Pipeline:
         plane = self._results.get("circumplex")
         if name == "features":
             return features(
-                model,
-                study,
-                sae=self._results.get("sae") if not study.features.sae else None,
-                plane=plane,
-                store=store,
+                model, study, sae=self._results.get("sae") if not study.features.sae else None, plane=plane, store=store
             )
         if name == "steering":
             return steering(model, study, plane=plane, store=store)

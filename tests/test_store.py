@@ -34,10 +34,13 @@ def contents(folder):
 
 
 @pytest.fixture
-def run(folders, study_file, tmp_path):
-    return lambda target, *more, **options: cli(
-        target, "--model", folders / "gemma", "--study", study_file, "--out", tmp_path, *more, **options
-    )
+def options(folders, study_file, tmp_path):
+    return "--model", folders / "gemma", "--study", study_file, "--out", tmp_path
+
+
+@pytest.fixture
+def run(options):
+    return lambda target, *more, **expected: cli(target, *options, *more, **expected)
 
 
 @pytest.fixture
@@ -179,7 +182,7 @@ cli.main()
 """
 
 
-def test_two_processes_equal_one_and_a_rerun_finishes_after_one_is_killed(folders, study_file, tmp_path, finished):
+def test_two_processes_equal_one_and_a_rerun_finishes_after_one_is_killed(options, tmp_path, finished):
     (tmp_path / "launch.py").write_text(KILLED_AT)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -192,7 +195,7 @@ def test_two_processes_equal_one_and_a_rerun_finishes_after_one_is_killed(folder
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
-    launch += [tmp_path / "launch.py", "all", "--model", folders / "gemma", "--study", study_file, "--out", tmp_path]
+    launch += [tmp_path / "launch.py", "all", *options]
     killed = subprocess.run(launch, env=os.environ | {"KILL_AT": "0,3"}, capture_output=True, text=True)
     assert killed.returncode and signal.SIGKILL.name in killed.stderr
     again = subprocess.run(launch, env=os.environ | {"KILL_AT": "0,0"}, capture_output=True, text=True, check=True)
@@ -213,20 +216,8 @@ def test_each_process_starts_on_its_own_share(tmp_path, monkeypatch):
     assert order == [1, 3, 0, 2, 4] and store.gather(shards, "job").tolist() == [0, 1, 2, 3, 4]
 
 
-def test_two_runs_at_once_on_one_folder(folders, study_file, tmp_path, finished):
-    words = [
-        sys.executable,
-        "-m",
-        "mi_emotions",
-        "flip",
-        "--model",
-        folders / "gemma",
-        "--study",
-        study_file,
-        "--out",
-        tmp_path,
-    ]
-    runs = [subprocess.Popen(words) for _ in range(2)]
+def test_two_runs_at_once_on_one_folder(options, tmp_path, finished):
+    runs = [subprocess.Popen([sys.executable, "-m", "mi_emotions", "flip", *options]) for _ in range(2)]
     assert [process.wait() for process in runs] == [0, 0]
     assert (
         contents(tmp_path / "gemma") == {"flip": contents(finished)["flip"]}
@@ -248,22 +239,12 @@ def test_the_batch_size_does_not_change_a_float32_result(model, study, monkeypat
     assert me.steering(model, study, plane=plane, parts=["dose"]).generations["text"].equals(whole["text"])
 
 
-def test_no_home_path_or_token_reaches_a_result_or_report(folders, study_file, tmp_path, monkeypatch):
+def test_no_home_path_or_token_reaches_a_result_or_report(run, folders, tmp_path, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setenv("HOME", str(folders))
     monkeypatch.setenv("HF_TOKEN", "hf_secret_token")
     (folders / "extra.txt").write_text("More to read.")
-    cli(
-        "sae",
-        "--model",
-        folders / "gemma",
-        "--study",
-        study_file,
-        "--out",
-        tmp_path,
-        "--extra-text",
-        folders / "extra.txt",
-    )
+    run("sae", "--extra-text", folders / "extra.txt")
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"~/gemma" in written and str(folders).encode() not in written and b"hf_secret_token" not in written
 

@@ -115,14 +115,7 @@ def test_refused_files(write, content, message):
 
 @pytest.mark.parametrize(
     "line",
-    [
-        "[1]",
-        '{"text": "a"',
-        '{"txt": "a"}',
-        '{"text": ["a"]}',
-        '{"text": "a", "text": "b"}',
-        '{"text": "\\ud83d"}',
-    ],
+    ["[1]", '{"text": "a"', '{"txt": "a"}', '{"text": ["a"]}', '{"text": "a", "text": "b"}', '{"text": "\\ud83d"}'],
 )
 def test_refused_json(write, line):
     with pytest.raises(InputError, match=r"in\.jsonl, row 2"):
@@ -208,12 +201,7 @@ def test_ratings_layouts(write, content):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [
-        ("a,0,5", "one scale"),
-        ("a,5,10", "10 .row 2, column 'arousal'"),
-        ("a,2,3\na,2,4", "row 3"),
-        ("a,x,3", "row 2"),
-    ],
+    [("a,0,5", "one scale"), ("a,5,10", "10 .row 2, column 'arousal'"), ("a,2,3\na,2,4", "row 3"), ("a,x,3", "row 2")],
 )
 def test_refused_ratings(write, rows, message):
     with pytest.raises(InputError, match=message):

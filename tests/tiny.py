@@ -219,9 +219,7 @@ def _tokenizer(family):
     if family in ("gemma", "llama"):
         bos = settings["bos_token"]
         backend.post_processor = processors.TemplateProcessing(
-            single=f"{bos} $A",
-            pair=f"{bos} $A {bos}:1 $B:1",
-            special_tokens=[(bos, backend.token_to_id(bos))],
+            single=f"{bos} $A", pair=f"{bos} $A {bos}:1 $B:1", special_tokens=[(bos, backend.token_to_id(bos))]
         )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **settings

@@ -11,7 +11,7 @@ import typer
 from mi_emotions.cli.app import MODEL, command
 from mi_emotions.errors import InputError
 
-AXES = (*MODEL, "stories", "emotions", "ratings")
+AXES_OPTIONS = (*MODEL, "stories", "emotions", "ratings")
 FILE_ENDINGS = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".ndjson", ".xlsx", ".xls")
 MAX_COLOURED = 200
 
@@ -23,7 +23,7 @@ def _names_a_file(text: str) -> bool:
     return os.path.isfile(text) or text.lower().endswith(FILE_ENDINGS)  # noqa: PTH113
 
 
-@command(*AXES)
+@command(*AXES_OPTIONS)
 def read(
     study: Any,
     texts: Annotated[list[str], typer.Argument(help="Texts, or one file: a table with a text column, or a .txt.")],
@@ -84,13 +84,10 @@ def read(
     for line in agreement.lines(study.seed):
         print(line)
     scale = "from 1 to 9" if axes.unit == "rating" else "in σ, since there are no ratings to fit"
-    print(
-        f"Scores are {scale}, at layer {axes.site.layer} of {pipeline.folder / 'circumplex'}.",
-        file=sys.stderr,
-    )
+    print(f"Scores are {scale}, at layer {axes.site.layer} of {pipeline.folder / 'circumplex'}.", file=sys.stderr)
 
 
-@command(*AXES, features=("sae",))
+@command(*AXES_OPTIONS, features=("sae",))
 def generate(
     study: Any,
     prompt: str,
@@ -105,7 +102,7 @@ def generate(
     temperature: float = 0.7,
 ) -> None:
     """Stream a steered reply."""
-    from mi_emotions.experiments.check import begin
+    from mi_emotions.experiments.start import begin
     from mi_emotions.pipeline import Pipeline
 
     pipeline, pushes = Pipeline(study), []
@@ -117,7 +114,8 @@ def generate(
         pushes += [(axes.emotion(emotion), strength)] if emotion else []
     if feature is not None:
         pushes.append((pipeline.feature(feature), strength))
-    model, _ = begin(pipeline.model(), pipeline.store)
+    model = pipeline.model()
+    begin(model, pipeline.store)
     for steering in [[], pushes] if compare and pushes else [pushes]:
         title = ", ".join(f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in steering)
         print(f"[{title or 'unsteered'}]", file=sys.stdout if compare else sys.stderr, flush=True)

@@ -16,9 +16,7 @@ def compare(
     folders: Annotated[
         list[Path] | None, typer.Argument(help="Models' result folders. Default: all under --out.")
     ] = None,
-    out: Annotated[Path, typer.Option(help="The root of the results, where compare.html is written.")] = Path(
-        "results"
-    ),
+    out: Annotated[Path, typer.Option(help="The root of the results, and of compare.html.")] = Path("results"),
 ) -> None:
     """Put several models' stored results on one page."""
     from mi_emotions.report.compare import write_comparison

@@ -11,11 +11,11 @@ import torch
 from mi_emotions.data import builtin
 from mi_emotions.errors import InputError
 from mi_emotions.experiments import plane_controls
-from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.plane_axes import TOP_COMPONENTS, Fitter, Reader
 from mi_emotions.experiments.read import colour_tokens
 from mi_emotions.experiments.results import Record, Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study, middle_layer
+from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.stories import StorySet, get_stories
 from mi_emotions.methods.axes import Axes, axes_to_bytes, load_axes
 from mi_emotions.methods.geometry import MIN_RATED, POLES, Emotions
@@ -70,7 +70,8 @@ def circumplex(
 ) -> Circumplex:
     """`options` change the study: any top-level setting, or any of its `circumplex` section."""
     study = (study or Study()).updated("circumplex", **options)
-    model, store = begin(load_for(model, study), store)
+    model = load_for(model, study)
+    store = begin(model, store)
     settings, layers = study.circumplex, range(model.n_layers)
     study_layer = model.require_layer(middle_layer(settings.study_layer, model.n_layers))
     candidates = layers[1:] or layers if settings.layer is None else [model.require_layer(settings.layer)]
@@ -112,11 +113,7 @@ def circumplex(
         axes["default" if name == "cued" else "tokens"] = axes[f"{name}_{best}"]
 
     figures |= judged | plane_controls.baselines(model, told.stories, design)
-    figures |= {
-        "study_readout": means,
-        "in_sample": told.split.in_sample,
-        "chance_accuracy": 1 / len(emotions.names),
-    }
+    figures |= {"study_readout": means, "in_sample": told.split.in_sample, "chance_accuracy": 1 / len(emotions.names)}
     figures |= {
         "chosen_layer": chosen["cued"],
         "default_layer": axes["default"].site.layer,
@@ -125,9 +122,7 @@ def circumplex(
     verdicts = {
         "study": _verdict(f"The study's circumplex (token means, layer {study_layer})", judged["study"], design),
         "cued": _verdict(
-            f"A circumplex when the model is asked (cued, layer {judged['cued'].layer})",
-            judged["cued"],
-            design,
+            f"A circumplex when the model is asked (cued, layer {judged['cued'].layer})", judged["cued"], design
         ),
     }
     shown = list(
@@ -225,13 +220,7 @@ def _layer_table(surveys: dict[str, Survey]) -> pd.DataFrame:
             agreement = survey.design.agreement(transfer.named(survey.design.emotions))
             for layer, (valence, arousal) in enumerate(agreement):
                 shares = {f"pc{n + 1}_variance": share for n, share in enumerate(survey.variance[layer][:4])}
-                row = {
-                    "readout": readout,
-                    "topics": part,
-                    "layer": layer,
-                    "valence_r": valence,
-                    "arousal_r": arousal,
-                }
+                row = {"readout": readout, "topics": part, "layer": layer, "valence_r": valence, "arousal_r": arousal}
                 rows.append(row | {"accuracy": transfer.correct[layer].mean()} | shares)
     return pd.DataFrame(rows)
 

@@ -21,23 +21,24 @@ from mi_emotions.store import Store, Tensors, chunks, gather, read_tensor
 CONDITIONS = ("good", "bad")
 SHARD_TRIPLES = 18
 
-Prompts = tuple[Prompt, Prompt, Prompt]
+TriplePrompts = tuple[Prompt, Prompt, Prompt]
 """Good, bad, neutral."""
 
 
 class Contrast:
     def __init__(self, model: Model, study: Study, store: Store) -> None:
         self.model, self.store, self.triples = model, store, study.triple_rows()
-        self.anchors = Anchors.build(model.chat, study.anchor_words())
+        with blaming("Check 'anchors' failed"):
+            self.anchors = Anchors.build(model.chat, study.anchor_words())
         self.key = model.key(), self.anchors
-        self.prompts: list[Prompts] = []
+        self.prompts: list[TriplePrompts] = []
         for number, triple in enumerate(self.triples, 1):
             with blaming(f"Row {number} of the triples, below any header"):
                 good, bad, neutral = model.prompts([triple.good, triple.bad, triple.neutral], study.system_prompt)
             self.prompts.append((good, bad, neutral))
 
     def gaps(self) -> Float[np.ndarray, "triple condition set"]:
-        def compute(shard: Sequence[Prompts]) -> Tensors:
+        def compute(shard: Sequence[TriplePrompts]) -> Tensors:
             scores = self.model.score([prompt for triple in shard for prompt in triple], self.anchors.metric)
             scores = require_finite(scores).unflatten(0, (-1, 3))
             return {"gaps": scores[:, :2] - scores[:, 2:]}
@@ -45,7 +46,7 @@ class Contrast:
         shards = self.store.map("gaps", self.key, chunks(self.prompts, SHARD_TRIPLES), compute, "Scoring triples")
         return gather(shards, "gaps").double().numpy()
 
-    def _sweep(self, shard: Sequence[Prompts], positions: Positions) -> Tensors:
+    def _sweep(self, shard: Sequence[TriplePrompts], positions: Positions) -> Tensors:
         clean = [prompt for triple in shard for prompt in triple[:2]]
         swept = self.model.patch(
             clean, [triple[2] for triple in shard for _ in CONDITIONS], self.anchors.metric, positions
@@ -70,7 +71,7 @@ class Contrast:
     ) -> list[tuple[Float[np.ndarray, "condition layer position"], Float[np.ndarray, "condition layer"]]]:
         """For each triple, on the first anchor set: the effects of each position in turn, and of all at once."""
 
-        def compute(triple: Prompts) -> Tensors:
+        def compute(triple: TriplePrompts) -> Tensors:
             return {mode: self._sweep([triple], mode)["effects"][0, ..., 0] for mode in ("each", "all")}
 
         shards = self.store.map(

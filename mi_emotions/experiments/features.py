@@ -12,10 +12,10 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 from sklearn.metrics.pairwise import cosine_similarity
 
-from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.circumplex import Circumplex, circumplex
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
+from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.stories import get_stories
 from mi_emotions.experiments.train_sae import StoryTokens, TrainedSae, quality_verdict, train_sae
 from mi_emotions.methods import statistics
@@ -95,7 +95,8 @@ def features(
     """`sae` is a `TrainedSae`, or any SAELens SAE for the model: live, a folder or `release:id`. With none, one is
     trained. `options` change the study: any top-level setting, or any of its `features` section."""
     study = (study or Study()).updated("features", sae=str(sae) if isinstance(sae, str | Path) else None, **options)
-    model, store = begin(load_for(model, study), store)
+    model = load_for(model, study)
+    store = begin(model, store)
     sae = sae or study.features.sae or train_sae(model, study, store=store)
     dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id)
     plane = plane or circumplex(model, study, store=store)
@@ -145,9 +146,8 @@ def _verdicts(counts: dict[str, dict[str, Any]], design: Design, selection: Sele
             claim="The study's claim: each emotion has features that fire for it alone",
             verdict=outcome("exclusive_again", covered == emotions),
             evidence=f"{counts['exclusive']['count']} features fire for one emotion only (shuffled labels: "
-            f"{counts['exclusive']['shuffled']:.0f}). "
-            f"{again['count']} do so again on {unseen} ({show_p(again['p'])}), covering {covered} of "
-            f"{emotions} emotions.",
+            f"{counts['exclusive']['shuffled']:.0f}). {again['count']} do so again on {unseen} "
+            f"({show_p(again['p'])}), covering {covered} of {emotions} emotions.",
             rule="Holds if every emotion has a feature that is exclusive to it on both seen and test topics, and "
             "such features outnumber those of shuffled labels at p < 0.05.",
         ),
@@ -155,8 +155,8 @@ def _verdicts(counts: dict[str, dict[str, Any]], design: Design, selection: Sele
             claim="Some features are selective for an emotion",
             verdict=outcome("confirmed"),
             evidence=f"{confirmed['count']} of the {selection.latents.size} features picked reach AUROC "
-            f"{CONFIRMED_AUROC} on {unseen}, "
-            f"against {confirmed['shuffled']:.1f} with shuffled labels ({show_p(confirmed['p'])}).",
+            f"{CONFIRMED_AUROC} on {unseen}, against {confirmed['shuffled']:.1f} with shuffled labels "
+            f"({show_p(confirmed['p'])}).",
             rule="Holds if confirmed features outnumber those of shuffled labels at p < 0.05.",
         ),
     }

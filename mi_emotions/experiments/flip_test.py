@@ -13,10 +13,10 @@ from jaxtyping import Bool, Float
 from scipy import stats
 
 from mi_emotions.data.inputs import Triple
-from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
+from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.methods import statistics
 from mi_emotions.methods.depth import MIN_TRIPLES, Gaps
 from mi_emotions.methods.statistics import Outcome, show_p
@@ -37,7 +37,8 @@ def flip_test(
 ) -> FlipTest:
     """`options` change the study: `triples`, `anchors`, `system_prompt` or `seed`."""
     study = (study or Study()).updated(**options)
-    model, store = begin(load_for(model, study).precise(), store)
+    model = load_for(model, study).precise()
+    store = begin(model, store)
     contrast = Contrast(model, study, store)
     gaps, names = contrast.gaps(), contrast.anchors.names
 
@@ -107,11 +108,10 @@ def _verdicts(sets: dict[str, dict[str, Any]]) -> dict[str, Verdict]:
             claim="The model tracks valence, not only topic",
             verdict=tracks if enough else "inconclusive",
             evidence=f"{first['flip_rate']:.0%} of {first['triples']} triples flip, against {first['null_rate']:.0%} "
-            "with good and "
-            f"bad swapped at random ({show_p(first['p'])}); good outscores bad in {first['good_above_bad']:.0%}.",
+            f"with good and bad swapped at random ({show_p(first['p'])}); good outscores bad in "
+            f"{first['good_above_bad']:.0%}.",
             rule=f"On the first anchor set and at least {MIN_TRIPLES} triples. Holds if the swap test's p is under "
-            "0.05. "
-            "Does not hold if the interval rules out a rate 10 points above the null's.",
+            "0.05. Does not hold if the interval rules out a rate 10 points above the null's.",
         ),
         "paper": Verdict(
             claim="The paper's bar: more than half of the triples flip",

@@ -9,16 +9,16 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
+from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.methods import depth, statistics
 from mi_emotions.methods.depth import EARLY, MIN_TRIPLES, Depths, Effects, Gaps
 from mi_emotions.models.patching import shared_prefix
 from mi_emotions.store import Store
 
-NEGATED = "last token, score negated"
+SIGNED, NEGATED, MAGNITUDE = "last token, signed", "last token, score negated", "last token, magnitude"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +40,8 @@ def layer_dissociation(
 ) -> LayerDissociation:
     """`options` change the study: any top-level setting, or any of its `patching` section."""
     study = (study or Study()).updated("patching", **options)
-    model, store = begin(load_for(model, study).precise(), store)
+    model = load_for(model, study).precise()
+    store = begin(model, store)
     contrast, settings, seed = Contrast(model, study, store), study.patching, study.seed
     by_set, gaps_by_set = contrast.last_token()
     effects, gaps = by_set[..., 0], gaps_by_set[..., 0]
@@ -49,18 +50,11 @@ def layer_dissociation(
     grids = contrast.grids(gridded)
 
     everyone = np.arange(len(triples))
-    readings = {
-        "last token, signed": (everyone, effects),
-        NEGATED: (everyone, -effects),
-        "last token, magnitude": (everyone, np.abs(effects)),
-    }
+    readings = {SIGNED: (everyone, effects), NEGATED: (everyone, -effects), MAGNITUDE: (everyone, np.abs(effects))}
     if grids:
         readings |= {
             "best position, signed": (gridded, np.stack([np.nanmax(each, -1) for each, _ in grids])),
-            "best position, magnitude": (
-                gridded,
-                np.stack([np.nanmax(np.abs(each), -1) for each, _ in grids]),
-            ),
+            "best position, magnitude": (gridded, np.stack([np.nanmax(np.abs(each), -1) for each, _ in grids])),
             "all positions at once, signed": (gridded, np.stack([at_once for _, at_once in grids])),
         }
     peaks = pd.concat(
@@ -188,18 +182,11 @@ def _grid_table(
         *cleans, neutral = contrast.prompts[triple]
         tokens = list(contrast.model.chat.pieces(neutral.ids))
         for condition, clean, cells in zip(CONDITIONS, cleans, grid, strict=True):
-            donors, shared = (
-                list(contrast.model.chat.pieces(clean.ids)),
-                shared_prefix(clean.ids, neutral.ids),
-            )
+            donors, shared = list(contrast.model.chat.pieces(clean.ids)), shared_prefix(clean.ids, neutral.ids)
             for position in range(neutral.start, len(tokens)):
-                donor = (
-                    tokens[position]
-                    if position < shared
-                    else ""
-                    if np.isnan(cells[0, position])
-                    else donors[position - len(tokens)]
-                )
+                donor = tokens[position]
+                if position >= shared:
+                    donor = "" if np.isnan(cells[0, position]) else donors[position - len(tokens)]
                 rows += [
                     (triple, condition, layer, position, tokens[position], donor, effect)
                     for layer, effect in enumerate(cells[:, position])
@@ -214,8 +201,8 @@ def _verdicts(depths: Depths, n_layers: int) -> dict[str, Verdict]:
             claim="Bad news is processed earlier than good",
             verdict=depths.earlier,
             evidence=f"Half of the gap is recovered at {depths.good:.1%} of the {n_layers} layers for good news and "
-            f"{depths.bad:.1%} "
-            f"for bad; the paired difference is {depths.difference:+.1%} over {depths.triples} triples.",
+            f"{depths.bad:.1%} for bad; the paired difference is {depths.difference:+.1%} over {depths.triples} "
+            "triples.",
             rule=f"{basis} Holds if the interval of good less bad lies above 0. Does not hold if it reaches 0 and "
             "rules out a lead of one layer.",
         ),

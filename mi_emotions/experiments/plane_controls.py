@@ -43,10 +43,7 @@ def _unembedding(model: Model, design: Design) -> dict[str, Any] | None:
         return None
     rows = torch.stack([model.logit_directions(tokens).mean(0) for tokens in spelled.values()])
     coordinates = Cloud(rows, np.arange(len(rows)), emotions).own_coordinates(4)
-    plane, words = (
-        coordinates @ name_components(coordinates, emotions.poles),
-        replace(design, emotions=emotions),
-    )
+    plane, words = (coordinates @ name_components(coordinates, emotions.poles), replace(design, emotions=emotions))
     valence, arousal = words.agreement(plane)
     return {"words": len(rows), "valence": valence, "arousal": arousal, "procrustes": words.plane_fit(plane)}
 

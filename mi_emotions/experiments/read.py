@@ -13,7 +13,7 @@ from mi_emotions import progress
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError, blaming
-from mi_emotions.experiments.check import begin
+from mi_emotions.experiments.start import begin
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.readouts import pool, require_finite
@@ -40,7 +40,7 @@ def read_rows(
     model: Model, axes: Axes, texts: Texts, store: Store | None
 ) -> Iterator[tuple[TextRow, tuple[float, float, str]]]:
     """Each row with its two scores and nearest emotion, in order, a batch in memory at a time."""
-    model, _ = begin(model, store)
+    begin(model, store)
 
     def compute(prompts: Sequence[Prompt]) -> Tensors:
         h = pool(model, prompts, [axes.site.layer])[axes.site.readout == "cued"][:, 0]

@@ -22,6 +22,7 @@ from mi_emotions.experiments.settings import Study
 from mi_emotions.methods.statistics import Outcome
 from mi_emotions.models.aliases import without_home
 from mi_emotions.models.directions import ModelId
+from mi_emotions.models.hardware import dtype_name
 from mi_emotions.models.model import Model
 from mi_emotions.store import digest, file_digest, write_atomically
 
@@ -127,7 +128,7 @@ def make_record(
         figures=from_json(to_json(figures, inf_nan_mode="null")),
         notes=notes,
         model=model.id,
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=dtype_name(model.dtype),
         device=model.device.type,
         prompt_style=model.chat.style,
         versions={name: version(name) for name in LIBRARIES},
@@ -192,10 +193,8 @@ class Result:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
             files = {}
-            for name, content in {
-                **{name: to_csv(table) for name, table in tables.items()},
-                **self._other_files(),
-            }.items():
+            contents = {name: to_csv(table) for name, table in tables.items()} | self._other_files()
+            for name, content in contents.items():
                 path = Path(scratch, "new", name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, content)
@@ -213,9 +212,8 @@ class Result:
         folder = Path(folder)
         record = read_record(folder / "result.json")
         for name, stored in record.files.items():
-            if not name.endswith(".md") and not (
-                (folder / name).is_file() and file_digest(folder / name) == stored.checksum
-            ):
+            is_intact = (folder / name).is_file() and file_digest(folder / name) == stored.checksum
+            if not is_intact and not name.endswith(".md"):  # a model card is there to be edited
                 raise DamagedResult(f"{folder / name} is missing or damaged.")
         tables = {
             field.name: from_csv(folder / name, record.files[name].text_columns)

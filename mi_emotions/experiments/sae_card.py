@@ -83,10 +83,5 @@ def _command(record: Record) -> str:
     if not plain or settings["generated"] != GeneratedSettings().model_dump():
         return "mi-emotions rerun result.json  # the file that was written beside this SAE"
     options = {"model": record.model.name, "dtype": record.dtype, "seed": settings["seed"], **changed}
-    return shlex.join(
-        [
-            "mi-emotions",
-            "sae",
-            *(word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))),
-        ]
-    )
+    words = (word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value)))
+    return shlex.join(["mi-emotions", "sae", *words])

@@ -32,7 +32,7 @@ REQUESTS = {
     "arousal": {-1: "Make it very calm and sleepy.", 1: "Make it very intense and agitated."},
 }
 
-Prompts = Sequence[tuple[int, str]]
+SeededPrompts = Sequence[tuple[int, str]]
 """Each with its seed, which is the same under every condition."""
 
 
@@ -51,10 +51,7 @@ def steer_dose(
     """Figures, verdicts, the tuning stories, the reported ones and their means by condition."""
     study = runner.study
     prompts = list(enumerate(dict.fromkeys(study.story_prompts()), study.seed * SEEDS_APART))
-    tuning, reported = (
-        prompts[::TUNING_EVERY],
-        [prompt for at, prompt in enumerate(prompts) if at % TUNING_EVERY],
-    )
+    tuning, reported = (prompts[::TUNING_EVERY], [prompt for at, prompt in enumerate(prompts) if at % TUNING_EVERY])
     if not reported:
         raise InputError("Steering needs at least two different story prompts: one to choose on, and one to report.")
     tuned, choices = _tune(runner, plane, tuning)
@@ -81,7 +78,7 @@ def _is_fluent(stories: Any, baseline: Any) -> bool:
     return long_enough and all(ratio < FLUENCY_LIMIT for ratio in _ratios(stories, baseline))
 
 
-def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataFrame, dict[str, Choice]]:
+def _tune(runner: Trials, plane: Circumplex, prompts: SeededPrompts) -> tuple[pd.DataFrame, dict[str, Choice]]:
     """At each candidate layer, raise the strength on each side until fluency breaks. Then take, for each axis, the
     layer at which the score follows strength best over what stayed fluent."""
     settings, n_layers, reading = runner.study.steering, runner.model.n_layers, plane.figures["chosen_layer"]
@@ -131,7 +128,7 @@ def _tune(runner: Trials, plane: Circumplex, prompts: Prompts) -> tuple[pd.DataF
     return tuned, choices
 
 
-def _conditions(runner: Trials, axis: str, choice: Choice, prompts: Prompts) -> list[Trial]:
+def _conditions(runner: Trials, axis: str, choice: Choice, prompts: SeededPrompts) -> list[Trial]:
     direction = choice.direction
     randoms = runner.random_directions(direction)
     ablation = runner.model.ablation(direction, 1)

@@ -47,8 +47,7 @@ def steer_score(
     layers: dict[str, int] = dict(zip(CONDITIONS, map(int, top), strict=True))
     directions = _directions(contrast, study.seed)
     random = normalize(
-        torch.randn(RANDOM_DIRECTIONS, model.width, generator=torch.Generator().manual_seed(study.seed)),
-        dim=-1,
+        torch.randn(RANDOM_DIRECTIONS, model.width, generator=torch.Generator().manual_seed(study.seed)), dim=-1
     )
     reference = 10.0 if 10 in alphas else max(map(abs, alphas))
 
@@ -96,10 +95,7 @@ def _directions(contrast: Contrast, seed: int) -> dict[str, Float[Tensor, "layer
     model, anchors = contrast.model, contrast.anchors
     chosen = np.random.default_rng(seed).permutation(len(contrast.prompts))[:DIRECTION_TRIPLES]
     read = capture(
-        model,
-        [prompt for at in chosen for prompt in contrast.prompts[at]],
-        contrast.store,
-        "Finding directions",
+        model, [prompt for at in chosen for prompt in contrast.prompts[at]], contrast.store, "Finding directions"
     )
     good, bad, neutral = torch.stack(
         [read.last(layer).unflatten(0, (-1, 3)).mean(0) for layer in range(model.n_layers)], dim=1
@@ -125,10 +121,7 @@ def _shifts(
 
     def compute(shard: Sequence[Prompt]) -> Tensors:
         groups = [
-            [
-                Branch(p.ids),
-                *(Branch(p.ids, pushes[at].layer, len(p.ids) - 1, push=pushes[at].vector) for at in real),
-            ]
+            [Branch(p.ids), *(Branch(p.ids, pushes[at].layer, len(p.ids) - 1, push=pushes[at].vector) for at in real)]
             for p in shard
         ]
         scores = contrast.model.run(groups, contrast.anchors.metric)[:, 0].unflatten(0, (len(shard), -1))
@@ -167,9 +160,8 @@ def _verdict(figures: dict[str, Any]) -> Verdict:
         claim="The paper's good-news direction steers the anchor score both ways",
         verdict=statistics.all_of(good["delta_up"].above(random), good["delta_down"].within(-np.inf, -random - 1e-12)),
         evidence=f"At layer {good['layer']}, α = ±{figures['alpha']:g} moves it by {good['delta_up']:+.3f} and "
-        f"{good['delta_down']:+.3f}. The best of "
-        f"{RANDOM_DIRECTIONS} random directions gives {random:.3f}, and the anchors' own unembedding "
-        f"{figures['directions']['unembedding']['delta_up'].value:+.3f}.",
+        f"{good['delta_down']:+.3f}. The best of {RANDOM_DIRECTIONS} random directions gives {random:.3f}, and the "
+        f"anchors' own unembedding {figures['directions']['unembedding']['delta_up'].value:+.3f}.",
         rule="Holds if both intervals lie beyond the largest mean shift of any random direction, each on its own "
         "side. Does not hold if either lies short of it.",
     )

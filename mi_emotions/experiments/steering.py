@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.circumplex import Circumplex, circumplex
 from mi_emotions.experiments.results import Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study
+from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.steer_dose import steer_dose
 from mi_emotions.experiments.steer_score import steer_score
 from mi_emotions.experiments.steer_stories import steer_stories
@@ -46,7 +46,8 @@ def steering(
     """`plane` gives the axes; with none, `circumplex` runs first. `options` change the study: any top-level setting,
     or any of its `steering` section."""
     study = (study or Study()).updated("steering", **options)
-    model, store = begin(load_for(model, study), store)
+    model = load_for(model, study)
+    store = begin(model, store)
     parts, runner = study.steering.parts, Trials(model, study, store)
     if study.steering.layer is not None:
         model.require_layer(study.steering.layer)

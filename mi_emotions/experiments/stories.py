@@ -68,9 +68,7 @@ def write_stories(
         requests = [Request(prompts[index], seed * 1_000_003 + index * ATTEMPTS + attempt) for index in todo]
         label = f"Writing {len(todo)} stories" + (" again" if attempt else "")
         for index, reply in zip(
-            todo,
-            stored_replies(model, requests, settings.max_tokens, settings.temperature, store, label),
-            strict=True,
+            todo, stored_replies(model, requests, settings.max_tokens, settings.temperature, store, label), strict=True
         ):
             text = model.chat.decode(reply).strip()
             if text and not (settings.reject_named and names_emotion(text, wanted[index].emotion)):

@@ -13,13 +13,14 @@ import torch
 from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError, blaming
-from mi_emotions.experiments.check import begin, load_for
 from mi_emotions.experiments.results import Record, Result, Verdict, make_record
 from mi_emotions.experiments.sae_card import model_card
 from mi_emotions.experiments.settings import Study, middle_layer
+from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.stories import StorySet, get_stories, write_stories
 from mi_emotions.methods import statistics
 from mi_emotions.methods.splits import topic_parts
+from mi_emotions.methods.statistics import Outcome
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.model import Model
@@ -30,6 +31,8 @@ from mi_emotions.store import Store, digest
 
 MIN_RECOVERED = 0.85
 MAX_DEAD = 0.10
+FAIR_FIRINGS = 20
+"""How often the average latent must fire on the test tokens before a silent one counts as dead."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,7 +90,8 @@ def train_sae(
 ) -> TrainedSae:
     """`options` change the study: any top-level setting, or any of its `sae` section."""
     study = (study or Study()).updated("sae", **options)
-    model, store = begin(load_for(model, study), store)
+    model = load_for(model, study)
+    store = begin(model, store)
     settings = study.sae
     layer = model.require_layer(middle_layer(settings.layer, model.n_layers))
     width = settings.width or 2 * model.width
@@ -101,35 +105,17 @@ def train_sae(
     held_out = {story.text for story, train in zip(told.stories, told.split.mask("train"), strict=True) if not train}
     written = (text_prompt(model, story.text) for story in _extra_stories(model, study, store))
     extra = capture_tokens(
-        model,
-        chain(written, _extra_prompts(model, settings.extra_text, held_out)),
-        layer,
-        store,
-        "Reading extra text",
+        model, chain(written, _extra_prompts(model, settings.extra_text, held_out)), layer, store, "Reading extra text"
     )
     corpus = Tokens(stories.parts["train"].shards + extra.shards)
     moments = Moments.of(corpus)
 
-    recipe = training.Recipe(
-        width,
-        settings.k,
-        settings.rate,
-        settings.epochs,
-        settings.patience,
-        settings.batch,
-        settings.rescale_outliers,
-        study.seed,
-    )
+    shared = settings.model_dump(include={"k", "rate", "epochs", "patience", "batch", "rescale_outliers"})
+    recipe = training.Recipe(width=width, seed=study.seed, **shared)
     name = digest([shard.name for shard in corpus.shards + stories.parts["validation"].shards], recipe) + ".safetensors"
+    checkpoint = store.path("cache", "checkpoints", name)
     with store.lock(name):
-        trained = training.train(
-            corpus,
-            stories.parts["validation"],
-            moments,
-            recipe,
-            store.path("cache", "checkpoints", name),
-            model.device,
-        )
+        trained = training.train(corpus, stories.parts["validation"], moments, recipe, checkpoint, model.device)
     dictionary = Dictionary.from_weights(trained.weights, settings.k, model.id, layer)
 
     losses = pd.DataFrame(trained.history.numpy(), columns=["train", "validation", "dead"])
@@ -183,20 +169,15 @@ def _latent_table(dictionary: Dictionary, corpus: Tokens, count: int) -> pd.Data
 def quality_verdict(card: dict[str, Any], in_sample: bool, ours: bool = True) -> Verdict:
     """A silent latent may not be dead if it was trained on other text, or had few chances to fire."""
     sae, pca = card["sae"], card["pca"]
-    alive = (
-        "holds"
-        if card["dead"] < MAX_DEAD
-        else "does not hold"
-        if ours and card["firings_per_latent"] >= 20
-        else "inconclusive"
-    )
+    alive: Outcome = "holds"
+    if card["dead"] >= MAX_DEAD:
+        alive = "does not hold" if ours and card["firings_per_latent"] >= FAIR_FIRINGS else "inconclusive"
     outcome = statistics.all_of(sae["loss_recovered"].above(MIN_RECOVERED), card["lead_over_pca"].above(0), alive)
     return Verdict(
         claim="The SAE is a faithful stand-in for the layer",
         verdict="inconclusive" if in_sample else outcome,
         evidence=f"{'In-sample' if in_sample else 'On unseen topics'} it recovers {sae['loss_recovered']:.1%} of "
-        "next-token loss "
-        f"(PCA with {card['pca_components']} components: {pca['loss_recovered']:.1%}) and explains "
+        f"next-token loss (PCA with {card['pca_components']} components: {pca['loss_recovered']:.1%}) and explains "
         f"{sae['explained_variance_standardised']:.0%} of standardised variance; {card['dead']:.1%} of latents never "
         "fire there.",
         rule=f"Holds if the interval of loss recovered lies above {MIN_RECOVERED:.0%} and above PCA's, and under "

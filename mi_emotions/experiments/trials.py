@@ -70,32 +70,21 @@ class Trials:
         )
         replies = dict(zip(requests, made, strict=True))
         rows = [
-            (
-                t.axis,
-                t.condition,
-                float(t.strength),
-                t.prompt,
-                t.seed,
-                self.model.chat.decode(replies[key]).strip(),
-                t.direction,
-                len(replies[key]),
-                repetition(replies[key]),
-            )
+            {
+                "axis": t.axis,
+                "condition": t.condition,
+                "strength": float(t.strength),
+                "prompt": t.prompt,
+                "seed": t.seed,
+                "text": self.model.chat.decode(replies[key]).strip(),
+                "direction": t.direction,
+                "tokens": len(replies[key]),
+                "repetition": repetition(replies[key]),
+            }
             for t, key in zip(trials, keys, strict=True)
         ]
-        columns = [
-            "axis",
-            "condition",
-            "strength",
-            "prompt",
-            "seed",
-            "text",
-            "direction",
-            "tokens",
-            "repetition",
-        ]
         texts = [requests[key].prompt.followed_by(replies[key]) for key in keys]
-        return pd.DataFrame(rows, columns=columns).assign(perplexity=self._perplexity(texts)), texts
+        return pd.DataFrame(rows).assign(perplexity=self._perplexity(texts)), texts
 
     def _perplexity(self, replies: Sequence[Prompt]) -> np.ndarray:
         """Of each reply after its prompt, under the unsteered model. NaN for an empty one."""
@@ -105,11 +94,7 @@ class Trials:
 
         place = {reply: at for at, reply in enumerate(sorted(set(replies), key=lambda reply: reply.ids))}
         shards = self.store.map(
-            "perplexity",
-            self.model.key(),
-            even_chunks(list(place), MAX_BATCH),
-            compute,
-            "Measuring perplexity",
+            "perplexity", self.model.key(), even_chunks(list(place), MAX_BATCH), compute, "Measuring perplexity"
         )
         return gather(shards, "loss").double().exp().numpy()[[place[reply] for reply in replies]]
 

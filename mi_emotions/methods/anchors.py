@@ -36,7 +36,7 @@ class Anchors:
                 columns[name] = positive / positive.sum() - negative / negative.sum()
             elif not columns:
                 raise InputError(
-                    f"Check 'anchors' failed: the set {name!r} needs a word on each side that is a single token, "
+                    f"The anchor set {name!r} needs a word on each side that is a single token, "
                     f"but these are not: {', '.join(dropped[name])}. Give other anchors in a study file."
                 )
         return cls(list(columns), words, torch.stack(list(columns.values()), dim=1), dropped)

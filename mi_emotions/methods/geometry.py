@@ -46,10 +46,7 @@ class Emotions:
             if high in self.names and low in self.names:
                 poles[label] = self.names.index(high), self.names.index(low)
             elif self.rated.any():
-                poles[label] = (
-                    int(np.nanargmax(self.ratings[:, axis])),
-                    int(np.nanargmin(self.ratings[:, axis])),
-                )
+                poles[label] = (int(np.nanargmax(self.ratings[:, axis])), int(np.nanargmin(self.ratings[:, axis])))
         return poles
 
     def index(self, labels: Sequence[str]) -> Int[np.ndarray, " story"]:
@@ -182,13 +179,7 @@ class Cloud:
         return (self.vectors @ directions.T).std(0)
 
     def _axes(
-        self,
-        site: Site,
-        labels: tuple[str, str],
-        unit: str,
-        directions: Tensor,
-        weights: Tensor,
-        offset: Tensor,
+        self, site: Site, labels: tuple[str, str], unit: str, directions: Tensor, weights: Tensor, offset: Tensor
     ) -> Axes:
         parts = directions, self._sigma(directions), self.centre, self.vectors, self.metric, weights, offset
         return Axes(site, labels, unit, self.emotions.names, *parts)

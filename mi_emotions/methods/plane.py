@@ -56,9 +56,8 @@ class Design:
         return Estimate(found.value) if self.split.in_sample else found
 
     def correlations(self, points: Points) -> tuple[Estimate, Estimate]:
-        return self.on_test(lambda m: self.agreement(m)[0], points), self.on_test(
-            lambda m: self.agreement(m)[1], points
-        )
+        valence, arousal = (self.on_test(lambda m, axis=axis: self.agreement(m)[axis], points) for axis in (0, 1))
+        return valence, arousal
 
     def plane_fit(self, coordinates: Float[np.ndarray, "emotion 2"]) -> float:
         """The share of the human plane's variance that the best rotation and scale of this one explains."""
@@ -117,12 +116,7 @@ class Survey:
                 unseen, labels = x[design.rows(part)], design.labels[design.rows(part)]
                 points = cloud.coordinates(unseen, top)
                 trials[part].append(
-                    (
-                        cloud.own_coordinates(top),
-                        points,
-                        design.means(points, labels),
-                        cloud.accuracy(unseen, labels),
-                    )
+                    (cloud.own_coordinates(top), points, design.means(points, labels), cloud.accuracy(unseen, labels))
                 )
                 if part == "test":
                     self.variance.append(cloud.variance_explained.tolist())
@@ -150,14 +144,7 @@ class Survey:
             outcome = statistics.all_of(valence.above(MIN_R), arousal.above(MIN_R), beats_null)
         components = [int(np.abs(selection[:, axis]).argmax()) + 1 for axis in range(len(POLES))]
         return Judgement(
-            layer,
-            components,
-            valence,
-            arousal,
-            design.on_test(design.plane_fit, points),
-            accuracy,
-            p,
-            outcome,
+            layer, components, valence, arousal, design.on_test(design.plane_fit, points), accuracy, p, outcome
         )
 
     def _p(self, candidates: Sequence[int]) -> float:

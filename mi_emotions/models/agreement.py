@@ -7,6 +7,8 @@ from torch import Tensor
 from mi_emotions.models.backend import Backend, Branch, Metric
 from mi_emotions.models.chat import Chat
 
+LOG_PROBABILITIES = Metric(lambda logits: logits.log_softmax(-1))
+
 
 def tolerance(dtype: torch.dtype) -> float:
     """Of `relative_error`. Rounding alone reaches a few percent in 16 bits."""
@@ -26,10 +28,6 @@ def disagreement(fast: Backend, plain: Backend, chat: Chat, n_layers: int) -> fl
         tuple(chat.tokenizer(text)["input_ids"]) for text in ("We lost the game.", "I won the big prize at last!")
     )
     branches = [[Branch(long), Branch(short, n_layers // 2, len(short) - 2, donor=long)]]
-    log_probabilities = Metric(lambda logits: logits.log_softmax(-1))
-    expected = plain.score(branches, log_probabilities)
+    expected = plain.score(branches, LOG_PROBABILITIES)
     decoded = fast.decoder([long, short], 1, {})(torch.tensor([long[-1], short[-1]]))[0].log_softmax(-1)
-    return max(
-        relative_error(fast.score(branches, log_probabilities), expected),
-        relative_error(decoded, expected[0]),
-    )
+    return max(relative_error(fast.score(branches, LOG_PROBABILITIES), expected), relative_error(decoded, expected[0]))

@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from mi_emotions.models.chat import Ids, Prompt
 
-Change = Callable[[Float[Tensor, "token width"]], Float[Tensor, "token width"]]
+Rows = Float[Tensor, "token width"]
+Change = Callable[[Rows], Rows]
 Changes = Mapping[int, Change]
 """What to do to some tokens of the residual stream, by layer."""
 

@@ -16,11 +16,10 @@ from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
 from mi_emotions.models.attention import Heads, Layout
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Trace, removing
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Rows, Trace, removing
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.packing import PACK_ROWS, Plan, pack_branches, pack_prompts
 
-Rows = Float[Tensor, "row width"]
 Memory = dict[int, tuple[Heads, Heads]]
 
 LOGIT_ROWS = 256
@@ -104,12 +103,7 @@ class Fast:
                 yield index, Trace(residuals.index_select(1, torch.tensor(path, device=self.device)), loss)
 
     def _read(
-        self,
-        plan: Plan,
-        layers: Sequence[int],
-        to_the_end: bool,
-        changes: Changes,
-        changed: Int[Tensor, " row"],
+        self, plan: Plan, layers: Sequence[int], to_the_end: bool, changes: Changes, changed: Int[Tensor, " row"]
     ) -> tuple[Float[Tensor, "layer row width"], Rows | None]:
         seen: dict[int, Rows] = {}
 

@@ -36,6 +36,10 @@ def pick_device(device: str = "auto") -> torch.device:
         raise InputError(f"Device {device!r} is not available here. Try auto, cpu, cuda or mps.") from error
 
 
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 runs in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":

@@ -8,7 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, first_line
 from mi_emotions.models import hardware, lens
 from mi_emotions.models.aliases import DEFAULT_MODEL, without_home
 from mi_emotions.models.model import Model
@@ -32,7 +32,7 @@ def load(
     if isinstance(model, Model):
         return model
     if isinstance(model, str | os.PathLike):
-        return load_source(locate(os.fspath(model), revision), device, str(dtype).removeprefix("torch."), tokenizer)
+        return load_source(locate(os.fspath(model), revision), device, hardware.dtype_name(dtype), tokenizer)
     if (device, dtype, revision) != ("auto", "auto", None):
         raise InputError("A live model keeps its own device, dtype and revision: move or cast it first.")
     if isinstance(model, PreTrainedModel):
@@ -94,7 +94,7 @@ def _wrap(network: Any, tokenizer: Any, name: str, revision: str | None) -> Mode
     try:
         hooked = lens.bridge(network, name)
     except ValueError as error:
-        raise InputError(f"TransformerLens cannot run {name}: {str(error).splitlines()[0]}") from error
+        raise InputError(f"TransformerLens cannot run {name}: {first_line(error)}") from error
     return Model(hooked, network, tokenizer, name, revision)
 
 

@@ -56,7 +56,7 @@ class Model:
         self.width: int = hooked.cfg.d_model
         self.stops = lens.stop_ids(hooked, tokenizer)
         self.reload_in_float32: Callable[[], Model | None] | None = None
-        self.asked_dtype = str(self.dtype).removeprefix("torch.")
+        self.asked_dtype = hardware.dtype_name(self.dtype)
         self.checked = False
         self._followed: Any = None
         self._followed_hooks: list[Any] = []
@@ -142,11 +142,7 @@ class Model:
         return list(range(self.n_layers)) if layers is None else [self.require_layer(layer) for layer in layers]
 
     def trace(
-        self,
-        prompts: Sequence[Prompt],
-        layers: Sequence[int],
-        losses: bool = False,
-        changes: Changes | None = None,
+        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool = False, changes: Changes | None = None
     ) -> Iterator[tuple[int, Trace]]:
         """Each prompt's index and trace, in any order and one at a time, so that memory stays flat."""
         if self._edits:
@@ -272,12 +268,7 @@ class Model:
         return [self.chat.decode(reply) for reply in self.replies(requests, max_new_tokens, temperature)]
 
     def stream(
-        self,
-        prompt: str,
-        max_new_tokens: int = 100,
-        temperature: float = 0.0,
-        seed: int = 0,
-        system: str | None = None,
+        self, prompt: str, max_new_tokens: int = 100, temperature: float = 0.0, seed: int = 0, system: str | None = None
     ) -> Iterator[str]:
         """The reply that `generate` gives, piece by piece."""
         requests = self._ready([Request(self.chat.prompt(prompt, system), seed)], max_new_tokens, temperature)

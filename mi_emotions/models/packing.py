@@ -112,13 +112,7 @@ class Pack:
             given = torch.stack(list(self.pushes.values())).float().cpu()
             pushes = torch.zeros(len(table), given.shape[1])
             pushes[place[list(self.pushes)]] = given
-        arrays = (
-            tokens[order],
-            positions[order],
-            visible[order][:, order],
-            place[sources[order]],
-            place[self.ends],
-        )
+        arrays = (tokens[order], positions[order], visible[order][:, order], place[sources[order]], place[self.ends])
         ids, at, mask, origins, ends = (torch.from_numpy(array).to(device) for array in arrays)
         return Plan(ids, at, mask, origins, None if pushes is None else pushes.to(device), ends, born[order].tolist())
 

@@ -38,11 +38,7 @@ def first_patchable(clean: Ids, corrupted: Ids) -> int:
 
 
 def sweep(
-    backend: Backend,
-    pairs: Sequence[tuple[Ids, Ids]],
-    layers: Sequence[int],
-    metric: Metric,
-    positions: Positions,
+    backend: Backend, pairs: Sequence[tuple[Ids, Ids]], layers: Sequence[int], metric: Metric, positions: Positions
 ) -> Sweep:
     longest = max(len(corrupted) for _, corrupted in pairs)
     groups: list[list[Branch]] = []

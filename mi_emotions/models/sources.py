@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, first_line
 from mi_emotions.models.aliases import ALIASES, GATED, full_name, without_home
 from mi_emotions.store import file_digest
 
@@ -52,7 +52,7 @@ class Source:
         try:
             return loader.from_pretrained(where, trust_remote_code=False, **options)
         except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(f"Cannot load {self.name}: {str(error).strip().splitlines()[0]}") from error
+            raise InputError(f"Cannot load {self.name}: {first_line(error)}") from error
 
 
 def locate(model: str, revision: str | None = None) -> Source:

@@ -3,6 +3,7 @@
 import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,11 @@ def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit
         "maxValue": limit,
     }
     return View(caption, props | {"negativeColor": NEGATIVE, "positiveColor": POSITIVE, "paddingBottom": 0})
+
+
+def row_like(like: Mapping[str, Any], *cells: str) -> dict[str, str]:
+    """A table's row under the columns of another. Those left over get a dash."""
+    return dict(zip(like, chain(cells, repeat("–")), strict=False))
 
 
 def show(figure: Any, spec: str = ".2f") -> str:

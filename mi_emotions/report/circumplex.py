@@ -24,17 +24,16 @@ def section(result: Circumplex) -> Section:
     )
     blocks: list[Block] = [
         "Each story is read twice in one pass. The story readout is the mean over its own tokens: what the model "
-        "represents "
-        "unprompted. The cued readout is the last token of a reply that is about to name the feeling.",
+        "represents unprompted. The cued readout is the last token of a reply that is about to name the feeling.",
         Plot(
             "circumplex",
             f"Each emotion on the two principal axes, whose directions use no ratings, measured on {topics}.",
             partial(_arrows, result),
         ),
         Table(
-            "The two verdicts and their controls, with 95% intervals over topics. Plane fit is the share of the "
-            "human plane's variance "
-            f"explained after rotation and scaling. Chance accuracy is {figures['chance_accuracy']:.0%}.",
+            "The two verdicts and their controls, with 95% intervals over topics. Plane fit is the share of the human "
+            "plane's variance explained after rotation and scaling. Chance accuracy is "
+            f"{figures['chance_accuracy']:.0%}.",
             _controls(figures),
         ),
         Plot(
@@ -43,11 +42,7 @@ def section(result: Circumplex) -> Section:
             "chosen on validation topics.",
             partial(_layers, result),
         ),
-        Plot(
-            "cosines",
-            "Cosines between the emotions' vectors in the raw residual stream.",
-            partial(_cosines, result),
-        ),
+        Plot("cosines", "Cosines between the emotions' vectors in the raw residual stream.", partial(_cosines, result)),
         Plot(
             "variance",
             "How much of the variance between emotions each principal component holds.",
@@ -107,12 +102,7 @@ def _arrows(result: Circumplex) -> Figure:
     table, cued, study = result.emotions, result.all_axes["cued_principal"], result.all_axes["study"]
     planes = [
         (f"Cued readout, layer {cued.site.layer}", "", cued.labels, result.figures["cued"]),
-        (
-            f"Token means, layer {study.site.layer} (the study's)",
-            "study_",
-            study.labels,
-            result.figures["study"],
-        ),
+        (f"Token means, layer {study.site.layer} (the study's)", "study_", study.labels, result.figures["study"]),
     ]
     rated = table.dropna(subset="human_valence")
     figure, axes = drawing.panels(2 + bool(len(rated)), size=(3.9, 4.2))
@@ -126,14 +116,7 @@ def _arrows(result: Circumplex) -> Figure:
                 "",
                 point,
                 tuple(origin),
-                arrowprops={
-                    "arrowstyle": "-|>",
-                    "color": colour,
-                    "lw": 1,
-                    "alpha": 0.75,
-                    "shrinkA": 0,
-                    "shrinkB": 0,
-                },
+                arrowprops={"arrowstyle": "-|>", "color": colour, "lw": 1, "alpha": 0.75, "shrinkA": 0, "shrinkB": 0},
             )
         reach = 1.4 * max(np.abs(points - origin).max(), 1e-6)
         ax.set(

@@ -1,6 +1,5 @@
 """One page over several models' stored results, with depth as a share of each model's layers."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,35 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mi_emotions.errors import InputError
-from mi_emotions.experiments.catalogue import RESULTS
-from mi_emotions.experiments.layer_dissociation import NEGATED
-from mi_emotions.experiments.results import Record, read_record
+from mi_emotions.experiments.layer_dissociation import NEGATED, SIGNED
 from mi_emotions.report import drawing, flip, patching, steering
-from mi_emotions.report.blocks import Block, Plot, Section, Table, show
+from mi_emotions.report.blocks import Block, Plot, Section
 from mi_emotions.report.html import page
 from mi_emotions.report.page import stored_results
+from mi_emotions.report.summaries import Records, name_models, read_records, tables, verdict_table
 from mi_emotions.store import write_atomically
 
-Records = dict[str, dict[str, Record]]
-"""By experiment, then by model."""
-
 COLUMNS = 3
-
-
-def read_records(folders: Sequence[Path]) -> Records:
-    names = _names(folders)
-    paths = {name: {model: folder / name / "result.json" for model, folder in names.items()} for name in RESULTS}
-    return {
-        name: {model: read_record(path) for model, path in found.items() if path.exists()}
-        for name, found in paths.items()
-    }
-
-
-def _names(folders: Sequence[Path]) -> dict[str, Path]:
-    short = {folder.resolve().name: folder for folder in folders}
-    return (
-        short if len(short) == len(folders) else {"/".join(folder.resolve().parts[-2:]): folder for folder in folders}
-    )
 
 
 def write_comparison(folders: Sequence[Path], path: Path) -> Path:
@@ -47,7 +26,9 @@ def write_comparison(folders: Sequence[Path], path: Path) -> Path:
         if not any(folder.glob("*/result.json")):
             raise InputError(f"{folder} holds no model's results. Run an experiment first, or name result folders.")
     records = read_records(folders)
-    whole = {model: stored_results(folder) for model, folder in _names(folders).items() if any(folder.glob("*/*.csv"))}
+    whole = {
+        model: stored_results(folder) for model, folder in name_models(folders).items() if any(folder.glob("*/*.csv"))
+    }
     sections = [Section("Verdicts", [verdict_table(records), *_differences(records)])]
     for name, (title, plots) in PLOTS.items():
         results = {model: result for model, found in whole.items() for result in found if result.experiment == name}
@@ -66,122 +47,6 @@ def _differences(records: Records) -> list[Block]:
     return (
         [f"These were run on different inputs, and are not strictly comparable: {', '.join(unlike)}."] if unlike else []
     )
-
-
-def verdict_table(records: Records) -> Table:
-    models = list(dict.fromkeys(model for found in records.values() for model in found))
-    rows: dict[tuple[str, str], dict[str, str]] = {}
-    for name, found in records.items():
-        for model, record in found.items():
-            for key, verdict in record.verdicts.items():
-                claim = re.sub(r" \(layer \d+\)|, layer \d+", "", verdict.claim)
-                rows.setdefault((name, key), {"Claim": claim} | dict.fromkeys(models, "–"))[model] = verdict.verdict
-    return Table("Each model's own report gives the figure and the rule behind each verdict.", list(rows.values()))
-
-
-def tables(experiment: str, records: dict[str, Record]) -> list[Table]:
-    by_caption: dict[str, list[dict[str, Any]]] = {}
-    for model, record in records.items():
-        name = f"{model} (in-sample)" if record.figures.get("in_sample") else model
-        for caption, rows in _rows(experiment, record).items():
-            by_caption.setdefault(caption, []).extend({"Model": name, **row} for row in rows)
-    return [Table(caption, rows) for caption, rows in by_caption.items()]
-
-
-def _rows(experiment: str, record: Record) -> dict[str, list[dict[str, Any]]]:
-    figures = record.figures
-
-    def depth(layer: float | None) -> str:
-        return "–" if layer is None else f"{layer:g} ({layer / record.model.n_layers:.0%})"
-
-    if experiment == "circumplex":
-        readouts = {"study": "the study's", "cued": "cued"}
-        rows = [
-            {
-                "Readout": title,
-                "Layer": depth(f["layer"]),
-                "r, valence": show(f["valence"]),
-                "r, arousal": show(f["arousal"]),
-                "Accuracy": show(f["accuracy"]["value"], ".0%"),
-                "p": show(f["p"], ".2g"),
-            }
-            for name, title in readouts.items()
-            for f in [figures[name]]
-        ]
-        return {"Principal axes on test topics.": rows}
-    if experiment == "sae":
-        row = {
-            "Layer": depth(figures["layer"]),
-            "Training tokens": f"{figures['train_tokens']:,}",
-            "Loss recovered": show(figures["sae"]["loss_recovered"], ".1%"),
-        }
-        return {
-            "SAE quality on test topics.": [
-                row
-                | {
-                    "PCA's": show(figures["pca"]["loss_recovered"], ".1%"),
-                    "Dead": show(figures["dead"], ".1%"),
-                }
-            ]
-        }
-    if experiment == "features":
-        titles = {
-            "exclusive": "Exclusive",
-            "exclusive_again": "... on unseen topics too",
-            "confirmed": "Confirmed by AUROC",
-        }
-        counts = figures["counts"]
-        return {
-            "Features (with shuffled labels).": [
-                {
-                    title: f"{counts[name]['count']} ({counts[name]['shuffled']['value']:.1f})"
-                    for name, title in titles.items()
-                }
-            ]
-        }
-    if experiment == "flip":
-        return {"Gaps and flips.": [flip.flip_row(name, row) for name, row in figures["sets"].items()]}
-    if experiment == "patching":
-        readings = [
-            patching.reading_row(name, row)
-            | {"Median layer, good": depth(row["good_median"]), "Median layer, bad": depth(row["bad_median"])}
-            for name, row in figures["readings"].items()
-        ]
-        return {
-            "Half-recovery depth.": [patching.depth_row(name, row) for name, row in figures["depths_by_set"].items()],
-            "Top layer under each reading.": readings,
-        }
-    score = [
-        steering.score_row(name, row) | {"Layer": depth(row["layer"])}
-        for name, row in figures.get("score", {}).get("directions", {}).items()
-    ]
-    study = [
-        {
-            "Axis": axis,
-            "ρ": show(f["rho"]),
-            "ρ, random": ", ".join(map(show, f["rho_random"])),
-            "ρ, other axis": show(f["rho_other"]),
-        }
-        for axis, f in figures.get("stories", {}).items()
-        if axis != "layer"
-    ]
-    dose = [
-        {
-            "Axis": axis,
-            "Layer": depth(f["layer"]),
-            "Usable range (σ)": "{:+g} to {:+g}".format(*f["usable"]),
-            "ρ": show(f["rho"]),
-            "ρ, masked": show(f["rho_masked"]["value"]),
-            "ρ, other axis": show(f["rho_other"]["value"]),
-            "ρ, random": ", ".join(map(show, f["rho_random"])),
-        }
-        for axis, f in figures.get("dose", {}).items()
-    ]
-    return {
-        "The paper's steering of the anchor score.": score,
-        "The circumplex study's axes: scorer against strength.": study,
-        "Our axes: scorer against strength.": dose,
-    }
 
 
 def _side_by_side(results: dict[str, Any], draw: Callable[[Axes, Any], None]) -> Figure:
@@ -215,14 +80,10 @@ def _recovery(ax: Axes, result: Any) -> None:
 
 
 def _top_layers(ax: Axes, result: Any) -> None:
-    readings = [patching.SIGNED, NEGATED]
+    readings = [SIGNED, NEGATED]
     for at, reading in enumerate(readings):
         patching.strips(
-            ax,
-            at,
-            result.peaks[result.peaks["reading"] == reading],
-            "top_layer",
-            1 / result.record.model.n_layers,
+            ax, at, result.peaks[result.peaks["reading"] == reading], "top_layer", 1 / result.record.model.n_layers
         )
     ax.set(
         xticks=[0, 1],
@@ -238,19 +99,13 @@ def _dose(ax: Axes, result: Any) -> None:
 
 
 PLOTS: dict[str, tuple[str, list[tuple[str, str, Callable[[Axes, Any], None]]]]] = {
-    "circumplex": (
-        "Circumplex",
-        [("The cued principal axes by depth, on test topics.", "layers", _agreement)],
-    ),
+    "circumplex": ("Circumplex", [("The cued principal axes by depth, on test topics.", "layers", _agreement)]),
     "sae": ("Sparse autoencoder", []),
     "features": ("Features", []),
     "flip": ("Flip test", [("Gaps on the first anchor set.", "gaps", _gaps)]),
     "patching": (
         "Patching",
-        [
-            ("Last-token recovery.", "recovery", _recovery),
-            ("Top layer of last-token patching.", "peaks", _top_layers),
-        ],
+        [("Last-token recovery.", "recovery", _recovery), ("Top layer of last-token patching.", "peaks", _top_layers)],
     ),
     "steering": (
         "Steering",

@@ -44,10 +44,7 @@ def render(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, byte
         figure = draw()
         for kind in formats:
             figure.savefig(
-                buffer := io.BytesIO(),
-                format=kind,
-                dpi=170,
-                metadata={"Date": None} if kind == "svg" else None,
+                buffer := io.BytesIO(), format=kind, dpi=170, metadata={"Date": None} if kind == "svg" else None
             )
             files[kind] = buffer.getvalue()
     return files

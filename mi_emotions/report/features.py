@@ -45,11 +45,7 @@ def section(result: Features) -> Section:
         "Each emotion's best features. Confirmed ones reach AUROC 0.8 on unseen topics. Cosines are with the story "
         "axes at this layer, and promoted tokens are by the direct path, which says little far below the last layer.",
         *(
-            Fold(
-                f"{emotion}: {rows['confirmed'].sum()} of {len(rows)} confirmed",
-                _browser(result, rows),
-                open=at == 0,
-            )
+            Fold(f"{emotion}: {rows['confirmed'].sum()} of {len(rows)} confirmed", _browser(result, rows), open=at == 0)
             for at, (emotion, rows) in enumerate(result.best.groupby("emotion", sort=False))
         ),
         Plot(
@@ -62,12 +58,7 @@ def section(result: Features) -> Section:
             "l0",
             "Active latents. A top-k SAE has at most k by construction. A mean vector lies near the centre, where "
             "few pass zero.",
-            partial(
-                _bars,
-                result,
-                {"l0_of_mean": "of the mean vector", "l0_per_token": "a token"},
-                "Active latents",
-            ),
+            partial(_bars, result, {"l0_of_mean": "of the mean vector", "l0_per_token": "a token"}, "Active latents"),
         ),
         Plot(
             "shared_unique",
@@ -99,12 +90,7 @@ def section(result: Features) -> Section:
         Plot(
             "reconstruction",
             "Reconstruction error by emotion.",
-            partial(
-                _bars,
-                result,
-                {"mse_train": "training topics", "mse_test": "test topics"},
-                "Mean squared error",
-            ),
+            partial(_bars, result, {"mse_train": "training topics", "mse_test": "test topics"}, "Mean squared error"),
         ),
         Plot(
             "projections",

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from mi_emotions.experiments.flip_test import FlipTest
 from mi_emotions.report import drawing
-from mi_emotions.report.blocks import Plot, Section, Table, show
+from mi_emotions.report.blocks import Plot, Section, Table, row_like, show
 from mi_emotions.report.drawing import CONDITION_COLOURS
 from mi_emotions.report.published import NOTE, PUBLISHED
 
@@ -19,23 +19,22 @@ def section(result: FlipTest) -> Section:
     rows = [flip_row(name, figures) for name, figures in sets.items()]
     agreement: dict[str, dict[str, str]] = {}
     for pair in result.figures["agreement"]:
-        agreement.setdefault(pair["condition"], {"News": pair["condition"]})[" and ".join(pair["sets"])] = show(
-            pair["rho"]
-        )
+        row = agreement.setdefault(pair["condition"], {"News": pair["condition"]})
+        row[" and ".join(pair["sets"])] = show(pair["rho"])
     agreed = list(agreement.values())
     if paper:
         cells = [
             *(f"{gap:+.2f}" for gap in paper.mean_gap),
             *(f"{share:.0%}" for share in (*paper.sign_accuracy, paper.flip_rate)),
         ]
-        rows.append(_padded(rows[0], [f"default ({NOTE})", *cells]))
+        rows.append(row_like(rows[0], f"default ({NOTE})", *cells))
         rows += [
-            _padded(rows[0], [f"{name} ({NOTE})", *(f"{gaps[at]:+.2f}" for gaps in paper.gaps_by_set)])
+            row_like(rows[0], f"{name} ({NOTE})", *(f"{gaps[at]:+.2f}" for gaps in paper.gaps_by_set))
             for at, name in ((1, "alt1"), (2, "alt2"))
         ]
         if list(sets) == ["default", "alt1", "alt2"]:
             agreed += [
-                _padded(agreed[0], [f"{news} ({NOTE})", *map(show, rhos)])
+                row_like(agreed[0], f"{news} ({NOTE})", *map(show, rhos))
                 for news, rhos in zip(agreement, paper.agreement, strict=True)
             ]
     overlap = [
@@ -55,10 +54,9 @@ def section(result: FlipTest) -> Section:
     return Section(
         "Does the model track valence?",
         [
-            "The score is the mean log-probability of positive anchor words as the reply's first token, less that "
-            "of negative ones. "
-            "A gap is the score after good or bad news less the score after the neutral text. A triple flips if "
-            "good news has a positive gap and bad news a negative one.",
+            "The score is the mean log-probability of positive anchor words as the reply's first token, less that of "
+            "negative ones. A gap is the score after good or bad news less the score after the neutral text. A triple "
+            "flips if good news has a positive gap and bad news a negative one.",
             Plot(
                 "gaps",
                 "The gaps of every triple (the paper's Figure 1). Black bars are medians.",
@@ -71,8 +69,7 @@ def section(result: FlipTest) -> Section:
             ),
             Table("Spearman ρ between the anchor sets' gaps (Table 5).", agreed),
             Table(
-                "An anchor that occurs in the prompt rewards copying, so those triples are also counted apart.",
-                overlap,
+                "An anchor that occurs in the prompt rewards copying, so those triples are also counted apart.", overlap
             ),
         ],
     )
@@ -90,10 +87,6 @@ def flip_row(name: str, figures: dict[str, Any]) -> dict[str, str]:
         "p": show(figures["p"], ".1g"),
         "Good above bad": show(figures["good_above_bad"], ".0%"),
     }
-
-
-def _padded(like: dict[str, str], cells: list[str]) -> dict[str, str]:
-    return dict(zip(like, cells + ["–"] * len(like), strict=False))
 
 
 def half_violins(ax: Axes, at: int, gaps: Any, column: str) -> None:

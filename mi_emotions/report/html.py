@@ -48,11 +48,7 @@ def page(title: str, sections: Sequence[Section]) -> str:
             .replace("sourceMappingURL", "")
         )
     return TEMPLATES.get_template("page.html").render(
-        title=title,
-        sections=sections,
-        script=Markup(script),
-        image=_image,
-        kind=lambda block: type(block).__name__,
+        title=title, sections=sections, script=Markup(script), image=_image, kind=lambda block: type(block).__name__
     )
 
 

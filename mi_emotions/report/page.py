@@ -91,9 +91,7 @@ def _provenance(result: Result) -> Fold:
         "To run again": f"mi-emotions rerun {record.experiment}/result.json",
     }
     rules = Table(
-        "",
-        [{"Claim": verdict.claim, "Rule": verdict.rule} for verdict in result.verdicts.values()],
-        prose=True,
+        "", [{"Claim": verdict.claim, "Rule": verdict.rule} for verdict in result.verdicts.values()], prose=True
     )
     return Fold(
         "Rules and provenance",

@@ -7,14 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.layer_dissociation import LayerDissociation
+from mi_emotions.experiments.layer_dissociation import MAGNITUDE, SIGNED, LayerDissociation
 from mi_emotions.methods.depth import EARLY
 from mi_emotions.report import drawing
-from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, coloured, show
+from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, coloured, row_like, show
 from mi_emotions.report.drawing import CONDITION_COLOURS
 from mi_emotions.report.published import NOTE, PUBLISHED
 
-SIGNED = "last token, signed"
 GRIDS_SHOWN = 6
 MAX_DOMAINS = 8
 
@@ -39,46 +38,28 @@ def section(result: LayerDissociation) -> Section:
         for name, row in readings.items()
     ]
     if paper:
-        tests.append(
-            dict(
-                zip(
-                    tests[0],
-                    [
-                        NOTE,
-                        "100",
-                        "53–66% of depth",
-                        "14–27%",
-                        str(paper.mann_whitney[0]),
-                        show(paper.mann_whitney[1], ".2e"),
-                        "–",
-                    ],
-                    strict=True,
-                )
-            )
-        )
-        magnitude.append(
-            dict(zip(magnitude[0], [NOTE, *(show(rho, "+.2f") for rho in paper.magnitude_rho)], strict=True))
-        )
+        u, p = paper.mann_whitney
+        tests.append(row_like(tests[0], NOTE, "100", "53–66% of depth", "14–27%", str(u), show(p, ".2e")))
+        magnitude.append(row_like(magnitude[0], NOTE, *(show(rho, "+.2f") for rho in paper.magnitude_rho)))
         domains.append(
             {"Reading": NOTE}
             | {f"p, {name}": show(paper.domain_p.get(name), ".1e") for name in readings[SIGNED]["domains"]}
         )
     blocks: list[Block] = [
         "The residual stream of good or bad news is copied into the neutral run, one layer at a time. The verdicts "
-        "rest on the depth "
-        "at which patching the last token recovers half of the gap, which does not change if the score is negated.",
+        "rest on the depth at which patching the last token recovers half of the gap, which does not change if the "
+        "score is negated.",
         Plot(
             "recovery",
-            "Mean share of the gap recovered, with 95% intervals, and each triple's half-way layer. The grey band "
-            "is the paper's range for bad news. "
-            f"{figures['left_out']} of {figures['triples']} triples have too small a gap to count.",
+            "Mean share of the gap recovered, with 95% intervals, and each triple's half-way layer. The grey band is "
+            f"the paper's range for bad news. {figures['left_out']} of {figures['triples']} triples have too small a "
+            "gap to count.",
             partial(_recovery, result),
         ),
         Table("Half-recovery depth, as a share of all layers.", depths),
         "The paper takes the layer of the maximum effect. With its sign, that finds the true peak for good news, "
-        "whose effects are positive, and "
-        "noise for bad news, whose effects are negative: negating the score reverses the finding. The readings "
-        "below are descriptions, not verdicts.",
+        "whose effects are positive, and noise for bad news, whose effects are negative: negating the score reverses "
+        "the finding. The readings below are descriptions, not verdicts.",
         Plot(
             "top_layer",
             "Each triple's top layer under each reading (the paper's Figure 2). Black bars are medians.",
@@ -119,9 +100,9 @@ def section(result: LayerDissociation) -> Section:
     return Section("At what depth?", blocks)
 
 
-def depth_row(name: str, row: dict[str, Any]) -> dict[str, Any]:
+def depth_row(name: str, row: dict[str, Any], heading: str = "") -> dict[str, Any]:
     return {
-        "": name,
+        heading: name,
         "Triples": row["triples"],
         "Good news": show(row["good"], ".1%"),
         "Bad news": show(row["bad"], ".1%"),
@@ -199,7 +180,7 @@ def _top_layers(result: LayerDissociation, by: str) -> Figure:
 
 def _magnitude(result: LayerDissociation) -> Figure:
     figure, axes = drawing.panels(2, size=(4.2, 3.2))
-    for ax, reading in zip(axes, (SIGNED, "last token, magnitude"), strict=True):
+    for ax, reading in zip(axes, (SIGNED, MAGNITUDE), strict=True):
         for (news, colour), marker in zip(CONDITION_COLOURS.items(), "o^", strict=True):
             rows = result.peaks[(result.peaks["reading"] == reading) & (result.peaks["condition"] == news)]
             ax.scatter(

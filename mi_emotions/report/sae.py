@@ -18,9 +18,8 @@ def section(result: TrainedSae) -> Section:
         "Is the sparse autoencoder any good?",
         [
             f"A top-k SAE at layer {figures['layer']}, with {figures['width']:,} latents and k = {figures['k']}, "
-            "trained on "
-            f"{figures['train_tokens']:,} tokens. {figures['dead_in_training']:.1%} of its latents never fire on "
-            "those.",
+            f"trained on {figures['train_tokens']:,} tokens. {figures['dead_in_training']:.1%} of its latents never "
+            "fire on those.",
             quality_table(figures),
             Plot(
                 "loss",

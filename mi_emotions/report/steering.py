@@ -11,7 +11,7 @@ from mi_emotions.experiments.steer_dose import FLUENCY_LIMIT
 from mi_emotions.experiments.steering import Steering
 from mi_emotions.experiments.trials import AXES
 from mi_emotions.report import drawing
-from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, show
+from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, row_like, show
 from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from mi_emotions.report.published import NOTE, PUBLISHED
 
@@ -46,14 +46,13 @@ def _dose_blocks(result: Steering) -> list[Block]:
         "Change from full ablation": lambda f: show(f["ablation"], "+.1f"),
     }
     blocks: list[Block] = [
-        "Our fitted axes are added while the model writes. Other models score the text: "
-        f"{scorers['valence']['name']} for valence and "
-        f"{scorers['arousal']['name']} for arousal. Layer and range were chosen on prompts that are not reported.",
+        f"Our fitted axes are added while the model writes. Other models score the text: {scorers['valence']['name']} "
+        f"for valence and {scorers['arousal']['name']} for arousal. Layer and range were chosen on prompts that are "
+        "not reported.",
         Plot(
             "dose_response",
             "Mean score and fluency by strength, with 95% intervals over prompts. The usable range is shaded: there "
-            "perplexity "
-            f"and repetition stay under {FLUENCY_LIMIT} times the baseline's.",
+            f"perplexity and repetition stay under {FLUENCY_LIMIT} times the baseline's.",
             partial(_dose, result),
         ),
         Table(
@@ -131,19 +130,12 @@ def _score_blocks(result: Steering) -> list[Block]:
     rows = [score_row(name, row) for name, row in figures["directions"].items()]
     if paper := PUBLISHED.get(result.record.model.name):
         up, down, delta = paper.steering
-        rows.append(
-            dict(
-                zip(
-                    rows[0],
-                    [f"good ({NOTE})", "–", f"{up:.0%}", f"{down:.0%}", f"{delta:+.2f}", "–", "over 0.89"],
-                    strict=True,
-                )
-            )
-        )
+        cells = f"good ({NOTE})", "–", f"{up:.0%}", f"{down:.0%}", f"{delta:+.2f}", "–", "over 0.89"
+        rows.append(row_like(rows[0], *cells))
     return [
-        "The paper adds a unit mean-difference direction to the last token of neutral prompts, and reads the change "
-        "Δ in the anchor score. Late layers "
-        "write almost straight to the logits, so the anchors' own unembedding direction stands beside it.",
+        "The paper adds a unit mean-difference direction to the last token of neutral prompts, and reads the change Δ "
+        "in the anchor score. Late layers write almost straight to the logits, so the anchors' own unembedding "
+        "direction stands beside it.",
         Plot(
             "alpha_sweep",
             "Mean Δ against α, each direction at its condition's median signed top layer (the paper's Figure 4).",
@@ -155,9 +147,7 @@ def _score_blocks(result: Steering) -> list[Block]:
             rows,
         ),
         Plot(
-            "layer_map",
-            "Mean Δ at every layer, with α as a share of the residual's norm.",
-            partial(_layer_map, result),
+            "layer_map", "Mean Δ at every layer, with α as a share of the residual's norm.", partial(_layer_map, result)
         ),
     ]
 
@@ -167,14 +157,7 @@ def sweep_curves(ax: Axes, result: Steering) -> None:
     means = sweep.groupby(["direction", "layer", "alpha"], sort=False)["delta"].mean().reset_index()
     for name, (colour, style) in DIRECTIONS.items():
         rows = means[means["direction"] == name]
-        ax.plot(
-            rows["alpha"],
-            rows["delta"],
-            style,
-            ms=4,
-            color=colour,
-            label=f"{name}, layer {rows['layer'].iloc[0]}",
-        )
+        ax.plot(rows["alpha"], rows["delta"], style, ms=4, color=colour, label=f"{name}, layer {rows['layer'].iloc[0]}")
     random = means[means["direction"].str.startswith("random")]
     ax.scatter(random["alpha"], random["delta"], marker="_", color=GREY, label="random directions")
     drawing.zero_line(ax)

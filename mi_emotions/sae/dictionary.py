@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformer_lens.supported_models import MODEL_ALIASES
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, first_line
 from mi_emotions.models.aliases import full_name
+from mi_emotions.models.backend import Rows
 from mi_emotions.models.directions import Direction, ModelId, hook_name
-from mi_emotions.sae.tokens import Rows
 from mi_emotions.store import Tensors
 
 FORMAT_VERSION = 1
@@ -102,7 +102,7 @@ def _read(source: str) -> Any:
             release, _, name = source.rpartition(":")
             return SAE.from_pretrained(release, name)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"Cannot load the SAE {source}: {str(error).strip().splitlines()[0][:300]}") from error
+        raise InputError(f"Cannot load the SAE {source}: {first_line(error)}") from error
     raise InputError(f"{source} is neither a folder with one SAE's cfg.json nor of the form release:id.")
 
 

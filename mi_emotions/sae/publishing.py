@@ -4,7 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, first_line
 
 
 def publish(folder: Path, repo: str, public: bool = False) -> list[str]:
@@ -32,5 +32,5 @@ def publish(folder: Path, repo: str, public: bool = False) -> list[str]:
     except InputError:
         raise
     except Exception as error:  # the hub's client raises its transport's errors, which differ between its releases
-        raise InputError(f"Cannot publish to {repo}: {str(error).strip().splitlines()[0]}") from error
+        raise InputError(f"Cannot publish to {repo}: {first_line(error)}") from error
     return [site.name for site in sites]

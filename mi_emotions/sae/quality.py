@@ -10,10 +10,11 @@ from jaxtyping import Float
 
 from mi_emotions.methods import statistics
 from mi_emotions.methods.outliers import ordinary_tokens
+from mi_emotions.models.backend import Rows
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
 from mi_emotions.sae.dictionary import Dictionary
-from mi_emotions.sae.tokens import SHARD_TEXTS, Moments, Rows, Tokens
+from mi_emotions.sae.tokens import SHARD_TEXTS, Moments, Tokens
 from mi_emotions.store import Store, Tensors, chunks, gather
 
 Reconstruct = Callable[[Rows], Rows]
@@ -42,14 +43,7 @@ def grade(
         "mean": lambda h: moments.mean.expand_as(h),
     }
     errors = np.array([[_errors(h, method(h), moments) for method in methods.values()] for h, _ in tokens.by_text()])
-    key = (
-        model.key(),
-        dictionary.layer,
-        dictionary.sae.state_dict(),
-        str(dictionary.sae.cfg),
-        basis,
-        moments.mean,
-    )
+    key = (model.key(), dictionary.layer, dictionary.sae.state_dict(), str(dictionary.sae.cfg), basis, moments.mean)
     compute = partial(_losses, model, dictionary.layer, list(methods.values()))
     losses = (
         gather(store.map("spliced", key, chunks(prompts, SHARD_TEXTS), compute, "Splicing the SAE in"), "losses")
@@ -75,9 +69,7 @@ def grade(
             "loss_recovered": share(losses[:, at + 1] - losses[:, 0], losses[:, 3] - losses[:, 0]),
         }
     card["lead_over_pca"] = statistics.bootstrap(
-        lambda rows: (losses[rows, 2] - losses[rows, 1]).sum() / (losses[rows, 3] - losses[rows, 0]).sum(),
-        units,
-        seed,
+        lambda rows: (losses[rows, 2] - losses[rows, 1]).sum() / (losses[rows, 3] - losses[rows, 0]).sum(), units, seed
     )
     card["largest_dimension_share"] = float(moments.spread.square().max() / moments.spread.square().sum())
     return card

@@ -97,9 +97,5 @@ class Selectivity:
         for name, observed in self.counts(labels).items():
             by_chance = np.array([counts[name] for counts in null])
             chance = statistics.Estimate(by_chance.mean(), *np.percentile(by_chance, [2.5, 97.5]))
-            figures[name] = {
-                "count": observed,
-                "shuffled": chance,
-                "p": statistics.permutation_p(observed, by_chance),
-            }
+            figures[name] = {"count": observed, "shuffled": chance, "p": statistics.permutation_p(observed, by_chance)}
         return figures

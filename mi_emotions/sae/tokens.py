@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mi_emotions.methods.outliers import ordinary_tokens
 from mi_emotions.methods.readouts import require_finite
+from mi_emotions.models.backend import Rows
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.hardware import linear
 from mi_emotions.models.model import Model
@@ -17,8 +18,6 @@ from mi_emotions.store import Store, Tensors, chunks, read_tensor
 
 SHARD_TEXTS = 32
 SHARD_TOKENS = 8192
-
-Rows = Float[Tensor, "token width"]
 
 
 def text_prompt(model: Model, text: str) -> Prompt:
@@ -51,11 +50,7 @@ def capture_tokens(model: Model, prompts: Iterable[Prompt], layer: int, store: S
             ordinary = ordinary_tokens(h.float()) if len(h) else torch.zeros(0, dtype=torch.bool)
             kept[index] = h[ordinary], ordinary.nonzero()[:, 0] + shard[index].start
         rows, positions = zip(*(kept[index] for index in range(len(shard))), strict=True)
-        return {
-            "h": torch.cat(rows),
-            "positions": torch.cat(positions),
-            "counts": torch.tensor([len(h) for h in rows]),
-        }
+        return {"h": torch.cat(rows), "positions": torch.cat(positions), "counts": torch.tensor([len(h) for h in rows])}
 
     key, shards = (model.key(), layer), []
     for group in chunks(prompts, 100 * SHARD_TEXTS):

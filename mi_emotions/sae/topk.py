@@ -11,9 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize
 
+from mi_emotions.models.backend import Rows
 from mi_emotions.models.hardware import linear
-
-Rows = Float[Tensor, "token width"]
 
 
 class TopK(nn.Module):

@@ -14,7 +14,8 @@ from torch import Tensor
 from mi_emotions import progress
 from mi_emotions.errors import CheckError, InputError
 from mi_emotions.methods.outliers import dimension_weights
-from mi_emotions.sae.tokens import Moments, Rows, Tokens
+from mi_emotions.models.backend import Rows
+from mi_emotions.sae.tokens import Moments, Tokens
 from mi_emotions.sae.topk import TopK
 from mi_emotions.store import Tensors, chunks, is_whole, save_tensors
 
@@ -66,19 +67,13 @@ class Scaler:
 
 
 def train(
-    train_on: Tokens,
-    validate_on: Tokens,
-    moments: Moments,
-    recipe: Recipe,
-    checkpoint: Path,
-    device: torch.device,
+    train_on: Tokens, validate_on: Tokens, moments: Moments, recipe: Recipe, checkpoint: Path, device: torch.device
 ) -> Trained:
     """Each epoch's shuffle comes from the seed and its number alone, so a resumed run equals an unbroken one."""
     if moments.count < 2 * recipe.width:
         raise InputError(
             f"Too few tokens: {moments.count:,} cannot train {recipe.width:,} latents, which take "
-            f"{2 * recipe.width:,}. "
-            "Add text with --extra-text, or lower --width."
+            f"{2 * recipe.width:,}. Add text with --extra-text, or lower --width."
         )
     scale = Scaler(moments, recipe.rescale_outliers)
 
