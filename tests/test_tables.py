@@ -151,6 +151,20 @@ def test_lines_are_read_whole(write):
     assert list(iter_texts(write("\n a \r\n", "in.txt"))) == [TextRow(2, "a", {"text": " a "})]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"), [("in.csv", "text\na\nb"), ("in.csv", "n,text\n1,a\n2,b"), ("in.txt", "a\nb")]
+)
+def test_markdown_fences_are_not_texts(write, name, content):
+    assert [row.text for row in iter_texts(write(f"```csv\n{content}\n```\n", name))] == ["a", "b"]
+
+
+def test_a_title_that_passes_for_the_header_is_refused(write):
+    for path in (write("Text\n\nid;text\n1;a"), write(workbook(a=[["Text"], [], ["id", "text"], [1, "a"]]), "in.xlsx")):
+        with pytest.raises(InputError, match="row 3: this looks like the header.*delete the title"):
+            list(iter_texts(path))
+    assert next(iter_texts(write("text\nCall, text, or write."))).text == "Call, text, or write."
+
+
 def test_extra_columns_are_kept(write):
     [row] = iter_texts(write(",text,v,V,n,n,\n0,a,1,2,x,y,z\n"), also=["V"])
     assert list(row.cells) == ["column 1", "text", "v", "V", "n", "n (column 6)", "column 7"]
@@ -201,7 +215,13 @@ def test_ratings_layouts(write, content):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("a,0,5", "one scale"), ("a,5,10", "10 .row 2, column 'arousal'"), ("a,2,3\na,2,4", "row 3"), ("a,x,3", "row 2")],
+    [
+        ("a,0,5", "one scale"),
+        ("a,5,10", "10 .row 2, column 'arousal'"),
+        ("a,2,3\na,2,4", "row 3"),
+        ("a,x,3", "row 2"),
+        ("a,1.5,3\nb,4.5,5", "1 to 5 or 1 to 9"),
+    ],
 )
 def test_refused_ratings(write, rows, message):
     with pytest.raises(InputError, match=message):

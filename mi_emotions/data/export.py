@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mi_emotions.data.formats import NUMBER
 from mi_emotions.errors import InputError
 
 _FORMULA = re.compile(r"[' ]*[=+\-@\t\r]")
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 def as_text(cell: str) -> str:
@@ -49,7 +49,7 @@ def from_csv(path: str | Path, text_columns: Collection[str]) -> pd.DataFrame:
 
 
 def _is_formula(cell: str) -> bool:
-    return bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
+    return bool(_FORMULA.match(cell)) and not NUMBER.fullmatch(cell)
 
 
 def _written(value: Any) -> str:
@@ -66,6 +66,6 @@ def _parsed(cells: Sequence[str]) -> pd.Series:
         return pd.Series([cell == "True" if cell else np.nan for cell in cells])
     if all(re.fullmatch(r"-?\d{1,19}", cell) for cell in cells):
         return pd.Series([int(cell) for cell in cells])
-    if all(_NUMBER.fullmatch(cell) for cell in present - {"inf", "-inf"}):
+    if all(NUMBER.fullmatch(cell) for cell in present - {"inf", "-inf"}):
         return pd.Series([float(cell or "nan") for cell in cells])
     return pd.Series([cell or None for cell in cells], dtype=str)

@@ -16,6 +16,7 @@ MAX_BYTES = 1_000_000_000  # of a file, and of a workbook once unzipped
 MAX_ROW_CHARACTERS = 2_000_000  # keeps a file without line ends out of memory
 MAX_BLANK_ROWS = 2_000_000  # above a sheet's height, since formatting alone can fill a sheet
 
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 WHOLE_LINES = "\0"  # as a separator it never splits, since `lines` refuses this character
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -125,7 +126,8 @@ def _cell_text(cell: Any) -> str:
 
 
 def filled(rows: Iterable[tuple[int, list[str]]]) -> Rows:
-    return (row for row in rows if any(cell.strip() for cell in row[1]))
+    """Without empty rows, or the Markdown fences that come with a table copied from a chat or a page."""
+    return (row for row in rows if not re.fullmatch(r"\s*(```\w*\s*)?", " ".join(row[1])))
 
 
 def _check_size(path: Path, number: int, characters: int, blanks: int) -> None:

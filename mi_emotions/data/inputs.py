@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mi_emotions.data import tables
+from mi_emotions.data import formats, tables
 from mi_emotions.data.tables import MAX_HELD_ROWS, Row, Schema
 from mi_emotions.errors import InputError
 
@@ -110,6 +110,11 @@ def read_ratings(path: str | Path) -> dict[str, tuple[float, float]]:
             raise InputError(
                 f"{path.name}, row {row.number}: {word!r} was rated above with other numbers; keep one row."
             )
+    if low[0] >= 1 and 1 < high[0] <= 5:
+        raise InputError(
+            f"{path.name} has ratings from {low[0]:g} to {high[0]:g}, which could be on a scale of 1 to 5 or 1 to 9. "
+            "Put them on 0 to 1: subtract 1, and divide by 4 or by 8."
+        )
     for start, end in ((0, 1), (-1, 1), (1, 9)):
         if start <= low[0] and high[0] <= end:
             scale = 8 / (end - start)
@@ -158,7 +163,7 @@ def _numbered(source: str, records: Iterable[Any]) -> Iterator[tuple[int, Iterab
 
 def _number(cell: str, where: str) -> float:
     plain = cell.strip().replace("−", "-").replace(",", ".")
-    if re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", plain) and math.isfinite(float(plain)):
+    if formats.NUMBER.fullmatch(plain) and math.isfinite(float(plain)):
         return float(plain)
     raise InputError(f"{where}: {cell[:40]!r} is not a finite number; write one such as 3.5.")
 

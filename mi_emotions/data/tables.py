@@ -124,7 +124,20 @@ class _Layout:
     def rows(self, rows: Rows) -> Iterator[Row]:
         """Leaves out the header where it comes again, as it does in files that were joined."""
         header = self.header[: self.width]
-        return (self.row(n, cells) for n, cells in rows if self.width == 1 or cells[: self.width] != header)
+        for position, (number, cells) in enumerate(rows):
+            if position == 0 and self.width == 1:
+                self._refuse_title(number, cells)
+            if self.width == 1 or cells[: self.width] != header:
+                yield self.row(number, cells)
+
+    def _refuse_title(self, number: int, cells: list[str]) -> None:
+        """A title that says only "Text" would pass for the header of a single column."""
+        parts = [part.strip('"').casefold() for cell in cells for part in re.split(f"[{SEPARATORS}]", cell)]
+        if len(parts) > 1 and _fold(self.header[0]) in parts:
+            raise InputError(
+                f"{self.source}, row {number}: this looks like the header, but so does the title {self.header[0]!r} "
+                "above it; delete the title, or if this row is a text, move it down."
+            )
 
     def _error(self, number: int, column: str, problem: str) -> InputError:
         return InputError(f"{self.source}, row {number}, column {column!r}: {problem}.")
