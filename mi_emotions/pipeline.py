@@ -200,9 +200,8 @@ def study_of(record: Record, path: Path, **options: Any) -> Study:
         "out": str(folder.parent),
     }
     study = Study.build(record.settings | given, path.name).updated(**options)
-    if changed := [
-        name for name, found in data_hashes(record.experiment, study).items() if found != record.data.get(name)
-    ]:
+    hashes = data_hashes(record.experiment, study)
+    if changed := [name for name, stored in record.data.items() if stored != hashes.get(name)]:
         raise InputError(
             f"The {' and '.join(changed)} have changed since this result was made, so it cannot be run again."
         )

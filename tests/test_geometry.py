@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from conftest import short_stories
+from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
+import mi_emotions as me
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.experiments.stories import names_emotion
 from mi_emotions.methods.axes import Site
-from mi_emotions.methods.geometry import Emotions
+from mi_emotions.methods.geometry import TEXT_SHRINKAGE, Cloud, Emotions, RatedTexts
 from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.plane import Design, Survey
 from mi_emotions.methods.splits import split_stories
@@ -88,6 +91,41 @@ def test_fitted_axes_find_the_planted_directions_and_the_rating_scale(width):
     assert_close(axes.emotion("Sad").vector * axes.emotion("sad").scale, axes.vectors[6])
 
 
+@pytest.mark.parametrize("count", [40, 200])
+def test_reading_weights_are_a_plain_ridge_on_the_rated_texts_and_leave_the_directions_alone(count):
+    x, random = activations()[4], torch.Generator().manual_seed(count)
+    texts = RatedTexts(
+        torch.randn(count, 64, generator=random) + 2, 1 + 8 * torch.rand(count, 2, generator=random), np.full(count, -1)
+    )
+    cloud = Cloud(x, DESIGN.labels, EMOTIONS)
+    ridge = Ridge(TEXT_SHRINKAGE * count * texts.x.var(0, correction=0).mean().item()).fit(texts.x, texts.ratings)
+    axes = cloud.fitted(SITE, texts)
+    assert np.abs(axes.scores(x).numpy() - ridge.predict(x)).max() < 1e-4
+    assert torch.equal(axes.directions, cloud.fitted(SITE).directions)
+
+
+def test_an_emotion_is_graded_without_its_own_rated_texts():
+    x, sad = activations()[4], EMOTIONS.names.index("sad")
+    cloud, spoilt = Cloud(x, DESIGN.labels, EMOTIONS), RATINGS.clone()
+    spoilt[DESIGN.labels == sad] = 9
+    before, after = (
+        cloud.left_out_scores(x, DESIGN.labels, RatedTexts(x, r, DESIGN.labels)) for r in (RATINGS, spoilt)
+    )
+    assert np.array_equal((before == after).all(-1), DESIGN.labels == sad)
+
+
+def test_rated_texts_teach_only_the_cued_reader_and_yield_to_a_users_ratings(model, monkeypatch):
+    stories, rated = short_stories(), dict(list(builtin.rated_texts().items())[::10])
+    monkeypatch.setattr(builtin, "stories", lambda: stories)
+    monkeypatch.setattr(builtin, "sentences", lambda: stories)
+    monkeypatch.setattr(builtin, "rated_texts", lambda: rated)
+    bundled, own = me.circumplex(model), me.circumplex(model, ratings=builtin.RATINGS)
+    assert set(bundled.record.data) - set(own.record.data) == {"rated_texts"}
+    assert not torch.allclose(bundled.axes.weights, own.axes.weights)
+    assert torch.equal(bundled.axes.directions, own.axes.directions) and bundled.verdicts == own.verdicts
+    assert torch.equal(bundled.all_axes["tokens"].weights, own.all_axes["tokens"].weights)
+
+
 def test_the_split_is_by_topic_whatever_the_row_order():
     parts = dict(zip(STORIES, split_stories(STORIES).parts, strict=True))
     assert parts == dict(zip(STORIES[::-1], split_stories(STORIES[::-1]).parts, strict=True))
@@ -110,6 +148,8 @@ def test_the_bundled_texts_keep_their_promises():
     assert not [s for s in stories + builtin.sentences() for name in builtin.RATINGS if names_emotion(s.text, name)]
     assert sorted(triple.domain for triple in builtin.triples()) == sorted(["academia", "career", "personal"] * 36)
     assert len(set(builtin.neutral_prompts())) == 50
+    ratings = np.array(list(builtin.rated_texts().values()))
+    assert len(ratings) == 397 and ratings.min() >= 1 and ratings.max() <= 9
 
 
 def test_naming_an_emotion():

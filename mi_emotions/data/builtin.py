@@ -1,5 +1,6 @@
 """The texts that ship with the package, all model-written, and the human ratings of the twelve emotions."""
 
+import csv
 from pathlib import Path
 
 from mi_emotions.data.inputs import Story, Triple, iter_texts, read_stories, read_triples
@@ -60,6 +61,12 @@ def stories() -> list[Story]:
 def sentences() -> list[Story]:
     """Short texts on the same topics, so that the fitted axes also suit single sentences."""
     return read_stories(FOLDER / "sentences.csv")
+
+
+def rated_texts() -> dict[str, tuple[float, float]]:
+    """Headlines, letters, fiction and the like, mostly mild, each with a model's valence and arousal from 1 to 9."""
+    with (FOLDER / "rated_texts.csv").open(encoding="utf-8", newline="") as file:
+        return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in csv.DictReader(file)}
 
 
 def triples() -> list[Triple]:

@@ -1,6 +1,6 @@
 """How are emotions laid out in the residual stream?"""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mi_emotions.data import builtin
 from mi_emotions.errors import InputError
 from mi_emotions.experiments import plane_controls
-from mi_emotions.experiments.plane_axes import TOP_COMPONENTS, Fitter, Reader
+from mi_emotions.experiments.plane_axes import TOP_COMPONENTS, Fitter, Reader, Sample
 from mi_emotions.experiments.read import colour_tokens
 from mi_emotions.experiments.results import Record, Result, Verdict, make_record
 from mi_emotions.experiments.settings import Study, middle_layer
@@ -20,10 +19,7 @@ from mi_emotions.experiments.stories import StorySet, get_stories
 from mi_emotions.methods.axes import Axes, axes_to_bytes, load_axes
 from mi_emotions.methods.geometry import MIN_RATED, POLES, Emotions
 from mi_emotions.methods.plane import MIN_R, Design, Judgement, Survey
-from mi_emotions.methods.readouts import capture
-from mi_emotions.methods.splits import split_stories
 from mi_emotions.methods.statistics import show_p
-from mi_emotions.models.model import Model
 from mi_emotions.store import Store
 
 RULE = (
@@ -80,8 +76,8 @@ def circumplex(
     emotions = Emotions.build(study.emotion_names(), study.known_ratings())
     labels = emotions.index([story.emotion for story in told.stories])
     design = Design(emotions, labels, told.split, settings.rescale_outliers, study.seed)
-    prompts = [model.chat.prompt(story.text, None, settings.question, settings.cue) for story in told.stories]
-    captured = capture(model, prompts, store, "Reading stories")
+    fitter = Fitter(model, study, store)
+    captured = fitter.capture((story.text for story in told.stories), "Reading stories")
     readers: dict[str, Reader] = {"cued": captured.last, "story": captured.mean}
     figures: dict[str, Any] = {}
     if study.stories == "generated":
@@ -90,7 +86,7 @@ def circumplex(
         )
     means = "reply" if "reply" in readers else "story"
 
-    fitter = Fitter(model, study)
+    samples = {name: Sample(name, read, design) for name, read in readers.items()}
     surveys = {
         name: Survey(read, model.n_layers, design, TOP_COMPONENTS[name], fitter.neutral(name))
         for name, read in readers.items()
@@ -101,15 +97,16 @@ def circumplex(
         "story": surveys["story"].judge(layers),
     }
     axes = {
-        "study": fitter.principal(readers[means], design, means, study_layer),
-        "cued_principal": fitter.principal(readers["cued"], design, "cued", judged["cued"].layer),
+        "study": fitter.principal(samples[means], study_layer),
+        "cued_principal": fitter.principal(samples["cued"], judged["cued"].layer),
     }
     chosen = {}
-    for name, (read, wider) in _with_sentences(model, study, told, readers, design, store).items():
-        axes |= {f"{name}_{layer}": fitter.instrument(read, wider, name, layer) for layer in layers}
-        chosen[name] = fitter.choose(read, wider, name) or surveys[name].best_layer(layers[1:] or layers)
+    for sample in fitter.with_short_texts(told.stories, samples["cued"], samples["story"]):
+        name = sample.readout
+        axes |= {f"{name}_{layer}": fitter.instrument(sample, layer) for layer in layers}
+        chosen[name] = fitter.choose(sample) or surveys[name].best_layer(layers[1:] or layers)
         best = settings.layer if name == "cued" and settings.layer is not None else chosen[name]
-        figures[f"fitted_{name}"] = fitter.grade(read, wider, name, best)
+        figures[f"fitted_{name}"] = fitter.grade(sample, best)
         axes["default" if name == "cued" else "tokens"] = axes[f"{name}_{best}"]
 
     figures |= judged | plane_controls.baselines(model, told.stories, design)
@@ -145,22 +142,6 @@ def circumplex(
         tokens=tokens.assign(emotion=[shown[index].emotion for index in tokens["text"]]),
         all_axes=axes,
     )
-
-
-def _with_sentences(
-    model: Model, study: Study, told: StorySet, readers: dict[str, Reader], design: Design, store: Store
-) -> dict[str, tuple[Reader, Design]]:
-    """The instruments also learn from the bundled short texts. The verdicts rest on the stories alone."""
-    if study.stories != "bundled":
-        return {name: (readers[name], design) for name in ("cued", "story")}
-    short = [text for text in builtin.sentences() if text.emotion in design.emotions.names]
-    prompts = [model.chat.prompt(text.text, None, study.circumplex.question, study.circumplex.cue) for text in short]
-    captured, both = capture(model, prompts, store, "Reading short texts"), told.stories + short
-    wider = replace(design, labels=design.emotions.index([text.emotion for text in both]), split=split_stories(both))
-    return {
-        "cued": (lambda layer: torch.cat([readers["cued"](layer), captured.last(layer)]), wider),
-        "story": (lambda layer: torch.cat([readers["story"](layer), captured.mean(layer)]), wider),
-    }
 
 
 def _verdict(claim: str, judged: Judgement, design: Design) -> Verdict:

@@ -1,6 +1,7 @@
 """Fit the circumplex's axes at any layer, and choose the layer of those that read and steer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions import progress
+from mi_emotions.data import builtin
+from mi_emotions.data.inputs import Story
 from mi_emotions.experiments.settings import Study
 from mi_emotions.methods.axes import Axes, Site
+from mi_emotions.methods.geometry import Cloud, RatedTexts
 from mi_emotions.methods.plane import Design
-from mi_emotions.methods.readouts import pool
+from mi_emotions.methods.readouts import Readouts, capture, pool
+from mi_emotions.methods.splits import split_stories
 from mi_emotions.methods.statistics import pearson
+from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
+from mi_emotions.store import Store
 
 NEUTRAL_SENTENCE = "The shelf holds several books. The window faces the street. A clock hangs on the wall."
 TOP_COMPONENTS = {"cued": 4, "story": 2, "reply": 2}
@@ -24,53 +31,90 @@ NEARLY_AS_GOOD = 0.005
 Reader = Callable[[int], Float[Tensor, "story width"]]
 
 
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What one readout's axes learn from."""
+
+    readout: str
+    read: Reader
+    design: Design
+    rated_texts: Callable[[int], RatedTexts | None] = lambda layer: None
+
+
 class Fitter:
     """Fits axes on train and validation topics, under the study's settings."""
 
-    def __init__(self, model: Model, study: Study) -> None:
-        self.model, self.settings = model, study.circumplex
+    def __init__(self, model: Model, study: Study, store: Store) -> None:
+        self.model, self.study, self.store, self.settings = model, study, store, study.circumplex
         self._neutral = None
         if self.settings.remove_neutral:
-            prompt = model.chat.prompt(NEUTRAL_SENTENCE, None, self.settings.question, self.settings.cue)
-            self._neutral = pool(model, [prompt], range(model.n_layers))
+            self._neutral = pool(model, self._prompts([NEUTRAL_SENTENCE]), range(model.n_layers))
+
+    def capture(self, texts: Iterable[str], label: str) -> Readouts:
+        return capture(self.model, self._prompts(texts), self.store, label)
 
     def neutral(self, readout: str) -> Callable[[int], Tensor | None]:
-        return lambda layer: self._neutral and self._neutral[readout == "cued"][0, layer]
+        return lambda layer: self._neutral and self._neutral.of(readout)[0, layer]
 
-    def _site(self, readout: str, layer: int) -> Site:
-        return Site(self.model.id, layer, readout, self.settings.question, self.settings.cue)
+    def with_short_texts(self, stories: list[Story], cued: Sample, story: Sample) -> tuple[Sample, Sample]:
+        """The instruments also learn from the bundled short texts. The verdicts rest on the stories alone."""
+        if self.study.stories != "bundled":
+            return cued, story
+        emotions = cued.design.emotions
+        sentences = [sentence for sentence in builtin.sentences() if sentence.emotion in emotions.names]
+        short, both = self.capture((s.text for s in sentences), "Reading short texts"), stories + sentences
+        wider = replace(cued.design, labels=emotions.index([text.emotion for text in both]), split=split_stories(both))
+        wider_cued = Sample("cued", lambda layer: torch.cat([cued.read(layer), short.last(layer)]), wider)
+        if self.study.uses_rated_texts() and emotions.rated.any():
+            wider_cued = replace(wider_cued, rated_texts=self._rated_texts(short, wider, len(stories)))
+        return wider_cued, Sample("story", lambda layer: torch.cat([story.read(layer), short.mean(layer)]), wider)
 
-    def principal(self, read: Reader, design: Design, readout: str, layer: int) -> Axes:
-        cloud = design.cloud(read(layer), "train", "validation", neutral=self.neutral(readout)(layer))
-        return cloud.principal(self._site(readout, layer), TOP_COMPONENTS[readout])
+    def principal(self, sample: Sample, layer: int) -> Axes:
+        return self._cloud(sample, layer).principal(self._site(sample, layer), TOP_COMPONENTS[sample.readout])
 
-    def instrument(self, read: Reader, design: Design, readout: str, layer: int) -> Axes:
-        if not design.emotions.rated.any():
-            return self.principal(read, design, readout, layer)
-        cloud = design.cloud(read(layer), "train", "validation", neutral=self.neutral(readout)(layer))
-        return cloud.fitted(self._site(readout, layer))
+    def instrument(self, sample: Sample, layer: int) -> Axes:
+        if not sample.design.emotions.rated.any():
+            return self.principal(sample, layer)
+        return self._cloud(sample, layer).fitted(self._site(sample, layer), sample.rated_texts(layer))
 
-    def choose(self, read: Reader, design: Design, readout: str) -> int | None:
-        """The first layer whose fitted axes rate single validation texts nearly as well as any. The last layers
+    def choose(self, sample: Sample) -> int | None:
+        """The first layer whose directions rate single validation texts nearly as well as any. The last layers
         read no better, and steering there does little but write to the logits."""
+        design = sample.design
         if not design.emotions.rated.any():
             return None
         rows = design.rows("validation") & design.emotions.rated[design.labels]
         human = design.emotions.ratings[design.labels[rows]]
         merit = []
-        for layer in progress.track(range(1, self.model.n_layers), f"Fitting {readout} axes"):
-            x = read(layer)
-            axes = design.cloud(x, "train", neutral=self.neutral(readout)(layer)).fitted(self._site(readout, layer))
-            merit.append(
-                np.nan_to_num(pearson(axes.scores(x[torch.from_numpy(rows)]).double().numpy().T, human.T)).mean()
-            )
+        for layer in progress.track(range(1, self.model.n_layers), f"Fitting {sample.readout} axes"):
+            axes = self._cloud(sample, layer, ["train"]).fitted(self._site(sample, layer))
+            scores = axes.scores(sample.read(layer)[torch.from_numpy(rows)]).double().numpy()
+            merit.append(np.nan_to_num(pearson(scores.T, human.T)).mean())
         return next((layer for layer, r in enumerate(merit, 1) if r >= max(merit) - NEARLY_AS_GOOD), None)
 
-    def grade(self, read: Reader, design: Design, readout: str, layer: int) -> dict[str, Any]:
+    def grade(self, sample: Sample, layer: int) -> dict[str, Any]:
         """On test topics, with each emotion left out of the fit that rates it."""
+        design, test = sample.design, sample.design.rows("test")
         if not design.emotions.rated.any():
             return {}
-        x, test = read(layer), design.rows("test")
-        cloud = design.cloud(x, "train", "validation", neutral=self.neutral(readout)(layer))
-        valence, arousal = design.correlations(cloud.left_out_scores(x[test], design.labels[test]))
+        cloud = self._cloud(sample, layer)
+        scores = cloud.left_out_scores(sample.read(layer)[test], design.labels[test], sample.rated_texts(layer))
+        valence, arousal = design.correlations(scores)
         return {"layer": layer, "valence": valence, "arousal": arousal}
+
+    def _rated_texts(self, short: Readouts, design: Design, first_short: int) -> Callable[[int], RatedTexts]:
+        """The short texts outside the test topics, with their emotions' ratings, and the texts rated one by one."""
+        texts, kept = builtin.rated_texts(), design.rows("train", "validation")[first_short:]
+        rated, labels = self.capture(texts, "Reading rated texts"), design.labels[first_short:][kept]
+        ratings = torch.from_numpy(np.concatenate([design.emotions.ratings[labels], list(texts.values())])).float()
+        labels = np.concatenate([labels, np.full(len(texts), -1)])
+        return lambda layer: RatedTexts(torch.cat([short.last(layer)[kept], rated.last(layer)]), ratings, labels)
+
+    def _prompts(self, texts: Iterable[str]) -> list[Prompt]:
+        return [self.model.chat.prompt(text, None, self.settings.question, self.settings.cue) for text in texts]
+
+    def _site(self, sample: Sample, layer: int) -> Site:
+        return Site(self.model.id, layer, sample.readout, self.settings.question, self.settings.cue)
+
+    def _cloud(self, sample: Sample, layer: int, parts: Iterable[str] = ("train", "validation")) -> Cloud:
+        return sample.design.cloud(sample.read(layer), *parts, neutral=self.neutral(sample.readout)(layer))

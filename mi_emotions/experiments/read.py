@@ -43,7 +43,7 @@ def read_rows(
     begin(model, store)
 
     def compute(prompts: Sequence[Prompt]) -> Tensors:
-        h = pool(model, prompts, [axes.site.layer])[axes.site.readout == "cued"][:, 0]
+        h = pool(model, prompts, [axes.site.layer]).of(axes.site.readout)[:, 0]
         scores = axes.scores(h).clamp(1, 9) if axes.unit == "rating" else axes.scores(h)
         return {"scores": scores, "nearest": axes.similarity(h).argmax(-1)}
 

@@ -101,6 +101,8 @@ def data_hashes(experiment: str, study: Study) -> dict[str, str]:
     if "stories" in used:
         bundled = study.stories == "bundled"
         hashes["stories"] = digest(builtin.stories() + builtin.sentences() if bundled else study.stories)
+    if experiment == "circumplex" and study.uses_rated_texts():
+        hashes["rated_texts"] = digest(builtin.rated_texts())
     if "triples" in used:
         hashes["triples"] = digest(study.triple_rows())
     if "steering" in used:

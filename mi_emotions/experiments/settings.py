@@ -288,6 +288,10 @@ class Study(Section):
         ratings = builtin.RATINGS if self.ratings is None else self.ratings
         return {name: ratings[name] for name in self.emotion_names() if name in ratings}
 
+    def uses_rated_texts(self) -> bool:
+        """The bundled texts' ratings would overrule a user's own stories or ratings."""
+        return self.stories == "bundled" and self.ratings is None
+
     def triple_rows(self) -> list[Triple]:
         return builtin.triples() if isinstance(self.triples, str) else self.triples
 

@@ -17,8 +17,8 @@ from mi_emotions.models.hardware import linear
 POLES = {"valence": ("happy", "sad"), "arousal": ("excited", "calm")}
 MIN_RATED = 5
 """Two axes and an offset are fitted with one emotion left out, so fewer ratings would prove nothing."""
-SHRINKAGE = 10.0
-"""How far the stories' scatter is shrunk towards a sphere, in mean variances, when fitted axes read a text."""
+STORY_SHRINKAGE, TEXT_SHRINKAGE = 10.0, 3.0
+"""The ridge penalty of reading weights, in mean variances, when they learn from stories and from rated texts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,30 @@ class Emotions:
         """−1 for a label that is not an emotion."""
         number = {name: at for at, name in enumerate(self.names)}
         return np.array([number.get(label, -1) for label in labels])
+
+
+@dataclass(frozen=True, eq=False)
+class RatedTexts:
+    """Single texts at one site, each with ratings of its own."""
+
+    x: Float[Tensor, "text width"]
+    ratings: Float[Tensor, "text 2"]
+    labels: Int[np.ndarray, " text"]
+    """The emotion whose rating a text carries, or −1."""
+
+
+def whiten(
+    slopes: Float[Tensor, "2 width"], scatter: Float[Tensor, "row width"], shrinkage: float
+) -> Float[Tensor, "2 width"]:
+    """`slopes` times the inverse of `scatter`'s shrunk Gram matrix, solved in whichever space is smaller."""
+    rows, width = scatter.shape
+    penalty = shrinkage * scatter.square().sum() / width
+    if not penalty:
+        return slopes
+    slopes, scatter = slopes / penalty, scatter / penalty.sqrt()
+    if width <= rows:
+        return torch.linalg.solve(torch.eye(width) + linear(scatter.T, scatter.T), slopes.T).T
+    return slopes - torch.linalg.solve(torch.eye(rows) + linear(scatter, scatter), scatter @ slopes.T).T @ scatter
 
 
 def group_means(
@@ -95,10 +119,8 @@ class Cloud:
         self.metric = (
             dimension_weights(within if within.any() else x.std(0)) if rescale else torch.ones_like(self.centre)
         )
-        self.x = x - self.centre
-        if neutral is not None:
-            away = normalize(neutral - self.centre, dim=0)
-            self.x = self.x - torch.outer(self.x @ away, away)
+        self.away = None if neutral is None else normalize(neutral - self.centre, dim=0)
+        self.x = self._centred(x)
         self.vectors = group_means(self.x, self.labels, len(emotions.names))
 
     @cached_property
@@ -137,43 +159,49 @@ class Cloud:
         weights = directions / self._sigma(directions).clamp(min=1e-30)[:, None]
         return self._axes(site, (first, second), "sigma", directions, weights, torch.zeros(2))
 
-    def fitted(self, site: Site) -> Axes:
-        directions, weights, offset = self._regress(self.emotions.rated)
+    def fitted(self, site: Site, texts: RatedTexts | None = None) -> Axes:
+        """With `texts`, the reading weights learn from those, and the stories give only the directions."""
+        directions, weights, offset = self._regress(self.emotions.rated, texts)
         return self._axes(site, ("valence", "arousal"), "rating", directions, weights, offset)
 
     def left_out_scores(
-        self, x: Float[Tensor, "story width"], labels: Int[np.ndarray, " story"]
+        self, x: Float[Tensor, "story width"], labels: Int[np.ndarray, " story"], texts: RatedTexts | None = None
     ) -> Float[np.ndarray, "story 2"]:
-        """Each story's ratings, from axes that were fitted with no story of its emotion. NaN if it is unrated."""
+        """Each story's ratings, from axes that were fitted with no text of its emotion. NaN if it is unrated."""
         scores = np.full((len(x), 2), np.nan)
         rated = np.flatnonzero(self.emotions.rated)
         for fold in np.array_split(rated, min(len(rated), 12)):
-            _, weights, offset = self._regress(self.emotions.rated & ~np.isin(np.arange(len(self.vectors)), fold))
+            others = self.emotions.rated & ~np.isin(np.arange(len(self.vectors)), fold)
+            _, weights, offset = self._regress(others, texts)
             rows = np.isin(labels, fold)
             scores[rows] = ((x[torch.from_numpy(rows)] - self.centre) @ weights.T + offset).numpy()
         return scores
 
-    def _regress(self, used: Bool[np.ndarray, " emotion"]) -> tuple[Tensor, Tensor, Tensor]:
-        """Regress the emotion vectors on the ratings: the two slopes are the directions. Reading discounts the ways
-        in which stories of one emotion differ, and a 2 × 2 calibration turns its projections into ratings."""
+    def _regress(self, used: Bool[np.ndarray, " emotion"], texts: RatedTexts | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Directions, reading weights and offset. The directions are the slopes of the emotion vectors on ratings."""
         ratings = torch.from_numpy(self.emotions.ratings[used]).float()
         vectors = self.vectors[torch.from_numpy(used)]
         centred, targets = (vectors - vectors.mean(0)) * self.metric, ratings - ratings.mean(0)
         slopes = torch.linalg.pinv(targets) @ centred
-        readers = self._whitened(slopes, used[self.labels])
+        directions = normalize(slopes * self.metric, dim=-1)
+        if texts:
+            return directions, *self._ridge(texts, used)
+        # Discount the ways in which stories of one emotion differ, then calibrate the two projections to ratings.
+        scatter = ((self.x - self.vectors[self.labels]) * self.metric)[used[self.labels]]
+        readers = whiten(slopes, scatter, STORY_SHRINKAGE)
         weights = (torch.linalg.pinv(centred @ readers.T) @ targets).T @ readers * self.metric
-        return normalize(slopes * self.metric, dim=-1), weights, ratings.mean(0) - weights @ vectors.mean(0)
+        return directions, weights, ratings.mean(0) - weights @ vectors.mean(0)
 
-    def _whitened(
-        self, slopes: Float[Tensor, "2 width"], stories: Bool[np.ndarray, " story"]
-    ) -> Float[Tensor, "2 width"]:
-        """`slopes` times the inverse of the shrunk scatter, solved in whichever space is smaller."""
-        scatter = ((self.x - self.vectors[self.labels]) * self.metric)[stories]
-        scatter = scatter / (SHRINKAGE * scatter.square().sum() / scatter.shape[1]).sqrt().clamp(min=1e-30)
-        rows, width = scatter.shape
-        if width <= rows:
-            return torch.linalg.solve(torch.eye(width) + linear(scatter.T, scatter.T), slopes.T).T
-        return slopes - torch.linalg.solve(torch.eye(rows) + linear(scatter, scatter), scatter @ slopes.T).T @ scatter
+    def _ridge(self, texts: RatedTexts, used: Bool[np.ndarray, " emotion"]) -> tuple[Tensor, Tensor]:
+        kept = torch.from_numpy((texts.labels < 0) | used[texts.labels])
+        x, ratings = self._centred(texts.x[kept]), texts.ratings[kept]
+        scatter = (x - x.mean(0)) * self.metric
+        weights = whiten((ratings - ratings.mean(0)).T @ scatter, scatter, TEXT_SHRINKAGE) * self.metric
+        return weights, ratings.mean(0) - weights @ x.mean(0)
+
+    def _centred(self, x: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+        x = x - self.centre
+        return x if self.away is None else x - torch.outer(x @ self.away, self.away)
 
     def _sigma(self, directions: Float[Tensor, "2 width"]) -> Float[Tensor, "2"]:
         return (self.vectors @ directions.T).std(0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -16,17 +17,25 @@ from mi_emotions.store import Store, Tensors, chunks, gather
 
 SHARD_PROMPTS = 52
 
-Pooled = Float[Tensor, "prompt layer width"]
+
+class Pooled(NamedTuple):
+    mean: Float[Tensor, "prompt layer width"]
+    """Over the text's own tokens."""
+    last: Float[Tensor, "prompt layer width"]
+    """The prompt's last token."""
+
+    def of(self, readout: str) -> Float[Tensor, "prompt layer width"]:
+        return self.last if readout == "cued" else self.mean
 
 
-def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> tuple[Pooled, Pooled]:
-    """The mean over the text's own tokens, and the prompt's last token, from one forward pass."""
+def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> Pooled:
+    """Both readouts from one forward pass."""
     means, lasts = torch.empty(2, len(prompts), len(layers), model.width, device=model.device)
     for index, trace in model.trace(prompts, layers):
         prompt = prompts[index]
         means[index] = token_mean(trace.residuals[:, prompt.start : prompt.stop].float())
         lasts[index] = trace.residuals[:, -1]
-    return require_finite(means.cpu()), require_finite(lasts.cpu())
+    return Pooled(require_finite(means.cpu()), require_finite(lasts.cpu()))
 
 
 def require_finite(activations: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
@@ -50,7 +59,7 @@ class Readouts:
 
 def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -> Readouts:
     def compute(shard: Sequence[Prompt]) -> Tensors:
-        pooled = dict(zip(("mean", "last"), pool(model, shard, range(model.n_layers)), strict=True))
+        pooled = pool(model, shard, range(model.n_layers))._asdict()
         return {f"{name}.{layer}": x[:, layer] for name, x in pooled.items() for layer in range(model.n_layers)}
 
     return Readouts(store.map("readouts", model.key(), chunks(prompts, SHARD_PROMPTS), compute, label))
