@@ -152,7 +152,13 @@ def test_lines_are_read_whole(write):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("in.csv", "text\na\nb"), ("in.csv", "n,text\n1,a\n2,b"), ("in.txt", "a\nb")]
+    ("name", "content"),
+    [
+        ("in.csv", "text\na\nb"),
+        ("in.csv", "n,text\n1,a\n2,b"),
+        ("in.txt", "a\nb"),
+        ("in.jsonl", '{"text":"a"}\n{"text":"b"}'),
+    ],
 )
 def test_markdown_fences_are_not_texts(write, name, content):
     assert [row.text for row in iter_texts(write(f"```csv\n{content}\n```\n", name))] == ["a", "b"]
@@ -163,6 +169,14 @@ def test_a_title_that_passes_for_the_header_is_refused(write):
         with pytest.raises(InputError, match="row 3: this looks like the header.*delete the title"):
             list(iter_texts(path))
     assert next(iter_texts(write("text\nCall, text, or write."))).text == "Call, text, or write."
+
+
+@pytest.mark.parametrize(
+    ("row", "column"), [("sad.,work,b", "emotion"), ("\uff53ad,work,b", "emotion"), ("sad,Work.,b", "topic")]
+)
+def test_a_label_that_is_almost_another_is_refused(write, row, column):
+    with pytest.raises(InputError, match=f"row 3, column '{column}': .* is almost .* of row 2"):
+        read_stories(write(f"emotion,topic,text\nsad,work,a\n{row}"))
 
 
 def test_extra_columns_are_kept(write):

@@ -73,9 +73,7 @@ class JsonObject(dict[str, Any]):
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    for number, line in lines(path):
-        if line.isspace():
-            continue
+    for number, [line] in filled((number, [line]) for number, line in lines(path)):
         try:
             record = json.loads(line, object_pairs_hook=JsonObject)
         except (ValueError, RecursionError):

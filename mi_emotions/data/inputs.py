@@ -76,7 +76,7 @@ def iter_texts(path: str | Path, also: Sequence[str] = ()) -> Iterator[TextRow]:
     path = Path(path)
     read = tables.read_lines if path.suffix.lower() == ".txt" else tables.read_table
     for row in read(path, Schema(("text",), also=also)):
-        yield TextRow(row.number, _text(row.values["text"]), row.cells)
+        yield TextRow(row.number, tidy_text(row.values["text"]), row.cells)
 
 
 def number(row: TextRow, column: str, file: str) -> float | None:
@@ -128,14 +128,14 @@ def read_ratings(path: str | Path) -> dict[str, tuple[float, float]]:
 
 def _stories(source: str, rows: Iterable[Row]) -> list[Story]:
     return [
-        Story(_label(values["emotion"]), _text(values["text"]), topic)
-        for values, topic in _grouped(source, rows, "topic")
+        Story(_label(values["emotion"]), tidy_text(values["text"]), topic)
+        for values, topic in _grouped(source, _spelled_alike(source, rows, "emotion"), "topic")
     ]
 
 
 def _triples(source: str, rows: Iterable[Row]) -> list[Triple]:
     return [
-        Triple(_text(values["good"]), _text(values["bad"]), _text(values["neutral"]), domain)
+        Triple(tidy_text(values["good"]), tidy_text(values["bad"]), tidy_text(values["neutral"]), domain)
         for values, domain in _grouped(source, rows, "domain")
     ]
 
@@ -143,7 +143,7 @@ def _triples(source: str, rows: Iterable[Row]) -> list[Triple]:
 def _grouped(source: str, rows: Iterable[Row], column: str) -> Iterator[tuple[dict[str, str], str | None]]:
     """Each row with its optional label. A partly filled column would leave rows outside every group."""
     first: dict[bool, int] = {}
-    for row in rows:
+    for row in _spelled_alike(source, rows, column):
         label = _label(row.values.get(column, ""))
         first.setdefault(bool(label), row.number)
         if len(first) == 2:
@@ -152,6 +152,20 @@ def _grouped(source: str, rows: Iterable[Row], column: str) -> Iterator[tuple[di
                 "has one; fill the column in every row or in none."
             )
         yield row.values, label or None
+
+
+def _spelled_alike(source: str, rows: Iterable[Row], column: str) -> Iterator[Row]:
+    """A stray full stop or full-width letters would silently make a group of their own."""
+    first: dict[str, tuple[str, int]] = {}
+    for row in rows:
+        label = _label(row.values.get(column, ""))
+        other, at = first.setdefault(unicodedata.normalize("NFKC", label).rstrip(" .,;"), (label, row.number))
+        if other != label:
+            raise InputError(
+                f"{source}, row {row.number}, column {column!r}: {label!r} is almost {other!r} of row {at}; "
+                "spell both alike, or give them different names."
+            )
+        yield row
 
 
 def _numbered(source: str, records: Iterable[Any]) -> Iterator[tuple[int, Iterable[tuple[object, object]]]]:
@@ -173,5 +187,6 @@ def _label(cell: str) -> str:
     return unicodedata.normalize("NFC", " ".join(cell.lower().split()))
 
 
-def _text(cell: str) -> str:
+def tidy_text(cell: str) -> str:
+    """Also for generated texts, so that they read back from a file as they were."""
     return re.sub(r"\r\n?", "\n", cell.strip())

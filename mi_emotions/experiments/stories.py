@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from mi_emotions.data import builtin
-from mi_emotions.data.inputs import Story
+from mi_emotions.data.inputs import Story, tidy_text
 from mi_emotions.errors import InputError, blaming
 from mi_emotions.experiments.settings import GeneratedSettings, Study
 from mi_emotions.methods.replies import stored_replies
@@ -70,7 +70,7 @@ def write_stories(
         for index, reply in zip(
             todo, stored_replies(model, requests, settings.max_tokens, settings.temperature, store, label), strict=True
         ):
-            text = model.chat.decode(reply).strip()
+            text = tidy_text(model.chat.decode(reply))
             if text and not (settings.reject_named and names_emotion(text, wanted[index].emotion)):
                 texts[index] = text
     stories = [replace(wanted[index], text=texts[index]) for index in sorted(texts)]
