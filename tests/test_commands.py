@@ -141,6 +141,17 @@ def test_read_refuses_a_long_text_by_row_and_never_overwrites_its_input(stored):
     assert not Path("out.csv").exists()
 
 
+def test_read_counts_tokens_with_the_question_of_the_stored_axes(folders, tmp_path):
+    plane = me.circumplex(folders / "llama", stories=short_stories(3), question="How does it feel? " * 8)
+    plane.save(tmp_path / "llama" / "circumplex")
+    chat, default = me.load(folders / "llama").chat, me.Study().circumplex
+    spare = chat.max_tokens - len(chat.prompt("a", None, default.question, default.cue).ids)
+    (tmp_path / "in.txt").write_text("Fine.\na" + " a" * spare)
+    assert "in.txt, row 2" in cli(
+        "read", tmp_path / "in.txt", "--model", folders / "llama", "--out", tmp_path, status=2
+    )
+
+
 def test_generate_streams_what_the_library_gives(stored, finished, folders):
     model, axes = me.load(folders / "gemma"), me.Circumplex.load(finished / "circumplex").axes
     plain = "".join(model.stream("Hi.", 6, 0.7))

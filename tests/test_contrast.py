@@ -10,6 +10,7 @@ from scipy import stats
 
 import mi_emotions as me
 from mi_emotions.data import builtin
+from mi_emotions.experiments import layer_dissociation
 from mi_emotions.experiments.flip_test import flip_figures
 from mi_emotions.methods import depth, statistics
 
@@ -105,6 +106,13 @@ def test_good_equal_to_neutral_gives_gap_zero_and_is_counted(model, tmp_path):
     result.save(tmp_path / "patching")
     json.loads((tmp_path / "patching" / "result.json").read_text(), parse_constant=pytest.fail)
     assert "nan" not in repr(result) and "iframe" in result._repr_html_()
+
+
+def test_the_verdict_names_the_anchor_sets_that_disagree():
+    early, level = (depth.compare_depths(*curves(22, bad), 0.25, 0) for bad in (8, 22))
+    verdict = layer_dissociation._verdicts({"first": early, "same": early, "other": level}, 32)["earlier"]
+    assert verdict.verdict == "holds" and verdict.evidence.endswith(f"disagree: other ({level.earlier}).")
+    assert "disagree" not in layer_dissociation._verdicts({"first": early}, 32)["earlier"].evidence
 
 
 def test_one_triple_of_equal_texts_is_inconclusive_everywhere(model):

@@ -59,6 +59,8 @@ def read(
     pipeline = Pipeline(study)
     refuse_long_rows(pipeline.model(), study.circumplex.question, study.circumplex.cue, source)
     axes = pipeline.axes(layer)
+    if (axes.site.question, axes.site.cue) != (study.circumplex.question, study.circumplex.cue):
+        refuse_long_rows(pipeline.model(), axes.site.question, axes.site.cue, source)
     agreement, first = Agreement(source, axes), []
     with ExitStack() as stack:
         out = stack.enter_context(atomic(csv)) if csv else None

@@ -104,7 +104,7 @@ def layer_dissociation(
         [everyone, CONDITIONS, range(model.n_layers)], names=["triple", "condition", "layer"]
     )
     return LayerDissociation(
-        make_record("patching", model, study, figures, _verdicts(overall, model.n_layers), notes),
+        make_record("patching", model, study, figures, _verdicts(by_name, model.n_layers), notes),
         effects=pd.DataFrame({"effect": effects.ravel()}, cells).reset_index(),
         peaks=peaks,
         depths=contrast.table(gap=gaps, half_recovery_layer=halfway),
@@ -194,7 +194,9 @@ def _grid_table(
     return pd.DataFrame(rows, columns=["triple", "condition", "layer", "position", "token", "patched_from", "effect"])
 
 
-def _verdicts(depths: Depths, n_layers: int) -> dict[str, Verdict]:
+def _verdicts(by_set: dict[str, Depths], n_layers: int) -> dict[str, Verdict]:
+    (_, depths), *others = by_set.items()
+    unlike = ", ".join(f"{name} ({other.earlier})" for name, other in others if other.earlier != depths.earlier)
     basis = f"On the depth at which last-token patching recovers half of the gap, over at least {MIN_TRIPLES} triples."
     return {
         "earlier": Verdict(
@@ -202,7 +204,7 @@ def _verdicts(depths: Depths, n_layers: int) -> dict[str, Verdict]:
             verdict=depths.earlier,
             evidence=f"Half of the gap is recovered at {depths.good:.1%} of the {n_layers} layers for good news and "
             f"{depths.bad:.1%} for bad; the paired difference is {depths.difference:+.1%} over {depths.triples} "
-            "triples.",
+            "triples." + (f" Other anchor sets disagree: {unlike}." if unlike else ""),
             rule=f"{basis} Holds if the interval of good less bad lies above 0. Does not hold if it reaches 0 and "
             "rules out a lead of one layer.",
         ),

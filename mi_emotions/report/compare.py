@@ -13,7 +13,7 @@ from mi_emotions.experiments.layer_dissociation import NEGATED, SIGNED
 from mi_emotions.report import drawing, flip, patching, steering
 from mi_emotions.report.blocks import Block, Plot, Section
 from mi_emotions.report.html import page
-from mi_emotions.report.page import stored_results
+from mi_emotions.report.page import STUDIES, stored_results
 from mi_emotions.report.summaries import Records, name_models, read_records, tables, verdict_table
 from mi_emotions.store import write_atomically
 
@@ -29,7 +29,7 @@ def write_comparison(folders: Sequence[Path], path: Path) -> Path:
     whole = {
         model: stored_results(folder) for model, folder in name_models(folders).items() if any(folder.glob("*/*.csv"))
     }
-    sections = [Section("Verdicts", [verdict_table(records), *_differences(records)])]
+    sections = [Section("Verdicts", [STUDIES, verdict_table(records), *_differences(records)])]
     for name, (title, plots) in PLOTS.items():
         results = {model: result for model, found in whole.items() for result in found if result.experiment == name}
         blocks: list[Block] = list(tables(name, records[name]))

@@ -72,10 +72,19 @@ def square(pairs: Any, value: str) -> pd.DataFrame:
 def heatmap(ax: Axes, table: Any, label: str, limit: float | None = None, **options: Any) -> None:
     """With a `limit`, diverging about 0."""
     scale: dict[str, Any] = {"cmap": "RdBu", "vmin": -limit, "vmax": limit} if limit else {"cmap": "viridis"}
-    image = ax.imshow(table.to_numpy(dtype=float), aspect="auto", **(scale | options))
+    cells = table.to_numpy(dtype=float)
+    image = ax.imshow(cells, aspect="auto", **(scale | options))
     name_ticks(ax.xaxis, list(table.columns), rotation=90)
     name_ticks(ax.yaxis, list(table.index))
-    ax.figure.colorbar(image, ax=ax, label=label, shrink=0.9)
+    values = np.unique(cells[~np.isnan(cells)])
+    if len(values) == 1 and not limit:  # a colour bar would show a range that does not exist
+        say(ax, f"{label}: {values[0]:,g} in every cell")
+    else:
+        ax.figure.colorbar(image, ax=ax, label=label, shrink=0.9)
+
+
+def say(ax: Axes, text: str) -> None:
+    ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", backgroundcolor="white")
 
 
 def band(ax: Axes, x: Any, rows: Any, column: str, **line: Any) -> None:

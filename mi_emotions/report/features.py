@@ -51,7 +51,8 @@ def section(result: Features) -> Section:
         Plot(
             "similarity",
             "Similarity of the emotions. Latent means share a large common part, which the centred panel removes. "
-            "The exclusive panel is the identity by construction: its two vectors never have a feature in common.",
+            "The exclusive panel is the identity by construction: its two vectors never have a feature in common, "
+            "and its diagonal is set to 1.",
             partial(_similarity, result),
         ),
         Plot(
@@ -150,7 +151,9 @@ def _emotion_axis(ax: Axes, result: Features) -> None:
 def _bars(result: Features, columns: dict[str, str], label: str) -> Figure:
     figure, (ax,) = drawing.panels(size=(7.0, 2.8))
     for shift, colour, (column, name) in zip((-0.2, 0.2), (ORANGE, BLUE), columns.items(), strict=True):
-        ax.bar(np.arange(len(result.emotions)) + shift, result.emotions[column], 0.4, color=colour, label=name)
+        heights = result.emotions[column].to_numpy()
+        bars = ax.bar(np.arange(len(heights)) + shift, heights, 0.4, color=colour, label=name)
+        ax.bar_label(bars, ["0" if height == 0 else "" for height in heights], color=colour)
     _emotion_axis(ax, result)
     ax.set_ylabel(label)
     figure.legend(loc="outside upper center", ncols=2)
@@ -179,7 +182,9 @@ def _profile(result: Features, kind: str) -> Figure:
     peaks.boxplot(by_emotion, positions=range(len(by_emotion)), showfliers=False, medianprops={"color": BLUE})
     peaks.set_ylabel("Peak activation")
     if latents.empty:
-        peaks.text(0.5, 0.5, "There are none", transform=peaks.transAxes, ha="center")
+        peaks.set_yticks([])
+        drawing.say(counts, f"No feature is {kind}")
+        drawing.say(peaks, "No peaks to show")
     for ax in (counts, peaks):
         _emotion_axis(ax, result)
     return figure

@@ -26,6 +26,10 @@ IN_SAMPLE = (
     "In-sample: there were too few stories to hold any out. Wherever this section speaks of validation, test or "
     "unseen topics, they are the stories that it was fitted on."
 )
+STUDIES = (
+    "“The study” is the circumplex study (github.com/Palani-SN/LLM-Emotions), and “the paper” is Negative Before "
+    "Positive: Asymmetric Valence Processing in Large Language Models. Brackets hold 95% intervals."
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +58,7 @@ def _report(results: list[Result], folder: Path | None) -> str:
     findings += dict.fromkeys(note for result in results for note in result.record.notes)
     if len({(result.record.model.name, result.record.model.revision) for result in results}) > 1:
         findings.insert(0, "These results are of different weights under one name. Each section says which.")
-    sections = [
-        Section(
-            "Findings",
-            [*findings, "Brackets hold 95% intervals. Each section ends with the rules behind its verdicts."],
-        )
-    ]
+    sections = [Section("Findings", [f"{STUDIES} Each section ends with the rules behind its verdicts.", *findings])]
     for result in results:
         section = SECTIONS[result.experiment](result)
         caveat = [IN_SAMPLE] if result.figures.get("in_sample") else []

@@ -52,7 +52,7 @@ def _dose_blocks(result: Steering) -> list[Block]:
         Plot(
             "dose_response",
             "Mean score and fluency by strength, with 95% intervals over prompts. The usable range is shaded: there "
-            f"perplexity and repetition stay under {FLUENCY_LIMIT} times the baseline's.",
+            f"perplexity and repetition stayed under {FLUENCY_LIMIT} times the baseline's on the tuning prompts.",
             partial(_dose, result),
         ),
         Table(
@@ -147,7 +147,9 @@ def _score_blocks(result: Steering) -> list[Block]:
             rows,
         ),
         Plot(
-            "layer_map", "Mean Δ at every layer, with α as a share of the residual's norm.", partial(_layer_map, result)
+            "layer_map",
+            "Mean Δ at every layer, with α as a share of the residual's norm. The unembedding has its own scale.",
+            partial(_layer_map, result),
         ),
     ]
 
