@@ -67,7 +67,17 @@ def _circumplex(record: Record) -> Summary:
         }
         for title, judged in (("the study's", record.figures["study"]), ("cued", record.figures["cued"]))
     ]
-    return {"Principal axes on test topics.": rows}
+    fitted = [
+        {
+            "Readout": readout,
+            "Layer": _depth(graded["layer"], record),
+            "r, valence": show(graded["valence"]),
+            "r, arousal": show(graded["arousal"]),
+        }
+        for readout in ("story", "cued")
+        if (graded := record.figures.get(f"fitted_{readout}"))
+    ]
+    return {"Principal axes on test topics.": rows, "Fitted axes on test topics, with each emotion left out.": fitted}
 
 
 def _sae(record: Record) -> Summary:
