@@ -196,9 +196,12 @@ def test_two_processes_equal_one_and_a_rerun_finishes_after_one_is_killed(option
         f"--master-port={port}",
     ]
     launch += [tmp_path / "launch.py", "all", *options]
-    killed = subprocess.run(launch, env=os.environ | {"KILL_AT": "0,3"}, capture_output=True, text=True)
+    # torchrun would use one thread, which can round otherwise. That shows: until layer 3 this model's cue sees no
+    # story through its sliding window, so its readouts there differ by rounding alone.
+    env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads()), "OMP_WAIT_POLICY": "passive"}
+    killed = subprocess.run(launch, env=env | {"KILL_AT": "0,3"}, capture_output=True, text=True)
     assert killed.returncode and signal.SIGKILL.name in killed.stderr
-    again = subprocess.run(launch, env=os.environ | {"KILL_AT": "0,0"}, capture_output=True, text=True, check=True)
+    again = subprocess.run(launch, env=env | {"KILL_AT": "0,0"}, capture_output=True, text=True, check=True)
     assert again.stdout.count("Report:") == 1 and not (tmp_path / "gemma" / "earlier").exists()
     for name, kind in RESULTS.items():
         ours, alone = (vars(kind.load(folder / name)) for folder in (tmp_path / "gemma", finished))
