@@ -9,10 +9,13 @@ import torch
 from scipy import stats
 
 import mi_emotions as me
+from calibration.models import ANCHORS, planted_model
 from mi_emotions.data import builtin
 from mi_emotions.experiments import layer_dissociation
 from mi_emotions.experiments.flip_test import flip_figures
 from mi_emotions.methods import depth, statistics
+from mi_emotions.methods.onset import differing_spans, find_onsets
+from mi_emotions.models.chat import Prompt
 
 
 def curves(good, bad, seed=0, triples=60):
@@ -25,23 +28,23 @@ def curves(good, bad, seed=0, triples=60):
 
 
 def test_curves_shifted_in_depth_hold():
-    found = depth.compare_depths(*curves(20, 6), 0.25, 0)
+    found = depth.compare_depths(*curves(20, 6), 0.25)
     assert (found.earlier, found.early) == ("holds", "holds")
     assert found.difference.value == pytest.approx(14 / 32, abs=0.02)
-    late = depth.compare_depths(*curves(24, 20), 0.25, 0)
+    late = depth.compare_depths(*curves(24, 20), 0.25)
     assert (late.earlier, late.early) == ("holds", "does not hold")
 
 
 def test_mirror_image_curves_do_not_hold_though_the_signed_reading_is_significant():
     effects, gaps = curves(20, 20)
-    assert depth.compare_depths(effects, gaps, 0.25, 0).earlier == "does not hold"
+    assert depth.compare_depths(effects, gaps, 0.25).earlier == "does not hold"
     assert stats.mannwhitneyu(*effects.argmax(-1).T, alternative="greater").pvalue < 1e-10
 
 
 @pytest.mark.parametrize("middles", [(20, 6), (20, 20), (6, 20)])
 def test_negating_the_score_changes_nothing(middles):
     effects, gaps = curves(*middles)
-    assert depth.compare_depths(effects, gaps, 0.25, 0) == depth.compare_depths(-effects, -gaps, 0.25, 0)
+    assert depth.compare_depths(effects, gaps, 0.25) == depth.compare_depths(-effects, -gaps, 0.25)
 
 
 def test_half_recovery_interpolates():
@@ -51,17 +54,17 @@ def test_half_recovery_interpolates():
 
 def test_the_flip_null_is_25_percent_for_independent_signs_and_0_for_a_topic_detector():
     random = np.random.default_rng(0)
-    independent = flip_figures(random.normal(size=(400, 2)), 0)
+    independent = flip_figures(random.normal(size=(400, 2)))
     assert independent["null_rate"] == pytest.approx(0.25, abs=0.04) and independent["p"] > 0.05
-    assert flip_figures(random.normal(size=(50, 1)).repeat(2, 1), 0)["null_rate"] == 0
-    assert flip_figures(np.array([[1.0, -1.0]] * 10), 0)["p"] == pytest.approx(2**-10)
+    assert flip_figures(random.normal(size=(50, 1)).repeat(2, 1))["null_rate"] == 0
+    assert flip_figures(np.array([[1.0, -1.0]] * 10))["p"] == pytest.approx(2**-10)
 
 
 def test_intervals_resample_whole_units():
     values = np.repeat(np.random.default_rng(0).normal(size=8), 50)
-    by_row, by_unit = statistics.mean(values, 0), statistics.mean(values, 0, np.repeat(range(8), 50))
+    by_row, by_unit = statistics.mean(values), statistics.mean(values, np.repeat(range(8), 50))
     assert by_unit.high - by_unit.low > 5 * (by_row.high - by_row.low)
-    assert statistics.correlation(values[::50], values[::50] ** 3, 0, ranks=True).value == pytest.approx(1)
+    assert statistics.correlation(values[::50], values[::50] ** 3, ranks=True).value == pytest.approx(1)
 
 
 def test_gaps_equal_the_papers_score_on_transformers(model):
@@ -97,7 +100,7 @@ def test_a_side_with_no_single_token_is_an_error(model):
 
 def test_good_equal_to_neutral_gives_gap_zero_and_is_counted(model, tmp_path):
     same = {"good": "I went out.", "bad": "I lost it all.", "neutral": "I went out."}
-    result = me.layer_dissociation(model, triples=[same, {**same, "good": "I won."}], min_gap=1e-9)
+    result = me.layer_dissociation(model, triples=[same, {**same, "good": "I won.", "bad": "I fell."}], min_gap=1e-9)
     assert (
         result.depths["gap"][0] == 0 and not result.effects.query("triple == 0 and condition == 'good'")["effect"].any()
     )
@@ -109,10 +112,42 @@ def test_good_equal_to_neutral_gives_gap_zero_and_is_counted(model, tmp_path):
 
 
 def test_the_verdict_names_the_anchor_sets_that_disagree():
-    early, level = (depth.compare_depths(*curves(22, bad), 0.25, 0) for bad in (8, 22))
-    verdict = layer_dissociation._verdicts({"first": early, "same": early, "other": level}, 32)["earlier"]
+    early, level = (depth.compare_depths(*curves(22, bad), 0.25) for bad in (8, 22))
+    onsets = find_onsets(lambda layer: torch.zeros(1, 3, 2), 32, 0)[0]
+    verdict = layer_dissociation.verdicts(onsets, {"first": early, "same": early, "other": level}, 0.01)["earlier"]
     assert verdict.verdict == "holds" and verdict.evidence.endswith(f"disagree: other ({level.earlier}).")
-    assert "disagree" not in layer_dissociation._verdicts({"first": early}, 32)["earlier"].evidence
+    assert "disagree" not in layer_dissociation.verdicts(onsets, {"first": early}, 0.01)["earlier"].evidence
+
+
+def test_twelve_copies_of_one_triple_are_one_triple():
+    model, triples = planted_model(0)
+    copies = [{part: text.upper() if n % 2 else text for part, text in triples[0].items()} for n in range(12)]
+    for run in (me.flip_test, me.layer_dissociation):
+        result = run(model, triples=copies, anchors=ANCHORS, system_prompt="")
+        assert {verdict.verdict for verdict in result.verdicts.values()} == {"inconclusive"}
+        assert "11 of 12 triples repeat" in repr(result)
+
+
+def test_the_content_tokens_show_what_the_last_token_cannot():
+    model, triples = planted_model(0, computed=(8, 2), copied=(12, 12), jitter=0)
+    result = me.layer_dissociation(model, triples=triples, anchors=ANCHORS, system_prompt="", positions=0)
+    onsets, depths = result.figures["onsets"]["strength"], result.figures["depths"]
+    assert [16 * onsets[news]["value"] for news in ("good", "bad")] == pytest.approx([8.5, 2.5], abs=0.1)
+    assert [16 * depths[news]["value"] for news in ("good", "bad")] == pytest.approx([12.5, 12.5], abs=0.1)
+    assert [verdict.verdict for verdict in result.verdicts.values()] == ["holds"] * 2 + ["does not hold"] * 2
+
+
+@pytest.mark.parametrize(
+    ("prompts", "spans"),
+    [
+        (["abXcd", "abYZcd", "abWcd"], ["X", "YZ", "W"]),
+        (["abcd", "abNcd", "abcd"], ["c", "Nc", "c"]),
+        (["ab"] * 3, ["b"] * 3),
+    ],
+)
+def test_differing_spans(prompts, spans):
+    found = differing_spans([Prompt(tuple(text), 0, len(text)) for text in prompts])
+    assert ["".join(span.ids[span.start : span.stop]) for span in found] == spans
 
 
 def test_one_triple_of_equal_texts_is_inconclusive_everywhere(model):

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 from conftest import short_stories
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.model_selection import cross_val_predict
 from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.experiments.stories import names_emotion
+from mi_emotions.methods.alignment import left_out_r
 from mi_emotions.methods.axes import Site
 from mi_emotions.methods.geometry import TEXT_SHRINKAGE, Cloud, Emotions, RatedTexts
 from mi_emotions.methods.outliers import token_mean
@@ -33,18 +35,34 @@ def activations(seed=0, planted=(4,)):
 
 
 def judge(x, design=DESIGN):
-    return Survey(lambda layer: x[layer], len(x), design, 4).judge(range(len(x)))
+    return Survey(lambda layer: x[layer], range(len(x)), design, 4).judge(range(len(x)))
 
 
 def test_a_planted_circumplex_holds_at_its_layer():
     judged = judge(activations())
     assert (judged.outcome, judged.layer, judged.components) == ("holds", 4, [1, 2])
-    assert judged.valence.low > 0.9 and judged.arousal.low > 0.8 and judged.procrustes.value > 0.9 and judged.p < 0.01
+    assert judged.valence.low > 0.8 and judged.arousal.low > 0.7 and judged.procrustes.value > 0.9 and judged.p < 0.01
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_noise_never_holds(seed):
     assert judge(activations(seed, ())).outcome != "holds"
+
+
+@pytest.mark.parametrize("degrees", [20, 45, 90, 200])
+def test_turning_the_plane_changes_nothing(degrees):
+    x, angle = 0.01 * activations(planted=()), torch.tensor(np.radians(degrees)).float()
+    turn = torch.tensor([[angle.cos(), -angle.sin()], [angle.sin(), angle.cos()]])
+    x[4] += (RATINGS - RATINGS.mean(0)) / RATINGS.std(0) @ turn * torch.tensor([2.0, 1.0]) @ PLANE
+    judged = judge(x)
+    assert judged.outcome == "holds" and min(judged.valence.value, judged.arousal.value) > 0.99
+
+
+def test_left_out_r_equals_refitting_without_each_emotion():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(15, 3)), random.normal(size=(15, 2))
+    predicted = cross_val_predict(LinearRegression(), x, y, cv=15)
+    assert left_out_r(x, y) == pytest.approx([np.corrcoef(predicted[:, at], y[:, at])[0, 1] for at in range(2)])
 
 
 def test_a_mere_split_into_pleasant_and_unpleasant_does_not_hold():
@@ -138,7 +156,7 @@ def test_without_topics_the_split_is_by_story_and_too_few_are_in_sample():
     assert split_stories(loose).mask("test").sum() == 72
     few = Design(EMOTIONS, DESIGN.labels[:24], split_stories(loose[:24]))
     judged = judge(activations()[:, :24], few)
-    assert few.split.in_sample and judged.outcome == "inconclusive" and judged.valence.low is None
+    assert few.split.in_sample and judged.reliability is None and judged.accuracy.low is None
 
 
 def test_the_bundled_texts_keep_their_promises():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from conftest import cli, wrapped
 from hub import Hub
@@ -16,15 +17,16 @@ from sae_lens.saes.sae import SAEMetadata, TrainStepInput
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import roc_auc_score
 from test_geometry import DESIGN
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 
 import mi_emotions as me
+from mi_emotions.methods.splits import split_stories
 from mi_emotions.models.directions import ModelId
 from mi_emotions.sae import training
 from mi_emotions.sae.dictionary import Dictionary
-from mi_emotions.sae.selectivity import Selectivity
-from mi_emotions.sae.tokens import Moments, Tokens
+from mi_emotions.sae.selectivity import Selector, against_shuffles
+from mi_emotions.sae.tokens import Moments, Tokens, text_prompt
 from mi_emotions.sae.topk import TopK
 from mi_emotions.store import is_whole, save_tensors
 
@@ -123,12 +125,67 @@ def test_too_few_tokens(tmp_path):
 def test_confirmed_features_fall_to_chance_with_shuffled_labels():
     means = np.random.default_rng(0).exponential(size=(len(DESIGN.labels), 300))
     means[np.arange(len(means)), DESIGN.labels] += 3
-    selective = Selectivity(means, means, DESIGN, top=1)
-    selection, counts = selective.select(DESIGN.labels), selective.against_shuffles()["confirmed"]
+    selector = Selector(means, DESIGN, top=1)
+    selection, counts = selector.select(DESIGN.labels), against_shuffles(selector, means)["confirmed"]
     assert selection.latents[:, 0].tolist() == list(range(12))
     test = DESIGN.rows("test")
     assert selection.test_auroc[5, 0] == pytest.approx(roc_auc_score(DESIGN.labels[test] == 5, means[test, 5]))
-    assert counts["count"] == 12 and counts["shuffled"].value < 0.5 and counts["p"] < 0.01
+    assert counts.count == 12 and counts.shuffled.value < 0.5 and counts.p < 0.01
+
+
+def graded(model, study, kept):
+    """The quality of an SAE that is exact on the first `kept` dimensions, and gives 0 for the others."""
+    both = torch.cat([torch.eye(32), -torch.eye(32)])
+    weights = {
+        "W_enc": (both * (torch.arange(32) < kept)).T,
+        "W_dec": both,
+        "b_enc": torch.zeros(64),
+        "b_dec": torch.zeros(32),
+    }
+    return me.features(model, study, sae=Dictionary.from_weights(weights, 32, model.id, 2).sae).figures["quality"]
+
+
+def test_an_exact_sae_recovers_everything(model, study):
+    card = graded(model, study, 32)
+    assert card["l0"] == 32 and card["sae"]["mse"] == pytest.approx(0, abs=1e-9)
+    for measure in ("loss_recovered", "explained_variance", "explained_variance_standardised"):
+        assert [card[method][measure]["value"] for method in ("sae", "pca")] == pytest.approx([1, 1], abs=1e-3)
+
+
+def test_quality_figures_equal_a_plain_computation_on_transformers(model, study):
+    card, network, parts = graded(model, study, 20), tiny.model("llama"), split_stories(study.stories).parts
+    train, test = (
+        [text_prompt(model, s.text) for s, at in zip(study.stories, parts, strict=True) if at == part]
+        for part in ("train", "test")
+    )
+
+    @torch.no_grad()
+    def run(prompts, change=lambda h: h):
+        tokens, loss = [], 0
+        for prompt in prompts:
+
+            def splice(_, args, start=prompt.start):
+                tokens.append(args[0][0, start:])
+                return torch.cat([args[0][0, :start], change(tokens[-1])])[None], *args[1:]
+
+            with network.model.layers[2].register_forward_pre_hook(splice):
+                ids = torch.tensor(prompt.ids)
+                loss += cross_entropy(
+                    network(ids[None]).logits[0, prompt.start - 1 : -1], ids[prompt.start :], reduction="sum"
+                )
+        return torch.cat(tokens), float(loss)
+
+    seen, (h, untouched) = run(train)[0], run(test)
+    spliced, ablated = run(test, lambda x: x * (torch.arange(32) < 20))[1], run(test, seen.mean(0).expand_as)[1]
+    missed, total = h.square().sum(0) * (torch.arange(32) >= 20), (h - seen.mean(0)).square().sum(0)
+    expected = {
+        "loss_recovered": (ablated - spliced) / (ablated - untouched),
+        "explained_variance": float(1 - missed.sum() / total.sum()),
+        "explained_variance_standardised": float(1 - (missed / seen.var(0)).sum() / (total / seen.var(0)).sum()),
+    }
+    assert {name: card["sae"][name]["value"] for name in expected} == pytest.approx(expected, abs=2e-3)
+    assert (card["test_tokens"], card["l0"], card["dead"]) == (len(h), 20, 24 / 64)
+    assert card["sae"]["mse"] == pytest.approx(float(missed.sum() / h.numel()), rel=1e-4)
 
 
 def jump_relu(name, width=32, hook="blocks.1.hook_resid_post"):

@@ -21,7 +21,7 @@ def _run(study: Any, *targets: str, afresh: bool = False) -> list["Result"]:
     pipeline = Pipeline(study)
     results = pipeline.run(targets, afresh)
     if rank()[0] == 0:
-        lines = [str(verdict) for result in results for verdict in result.verdicts.values()]
+        lines = [str(finding) for result in results for finding in result.findings()]
         notes = dict.fromkeys(f"Note: {note}" for result in results for note in result.record.notes)
         print("", *lines, *notes, f"Report: {pipeline.folder / 'report.html'}", sep="\n")
     return results

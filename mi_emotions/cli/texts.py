@@ -83,7 +83,7 @@ def read(
         print(f"Coloured {len(first):,} of {source.count:,} texts in {html}")
     if csv:
         print(f"Wrote {source.count:,} rows to {csv}")
-    for line in agreement.lines(study.seed):
+    for line in agreement.lines():
         print(line)
     scale = "from 1 to 9" if axes.unit == "rating" else "in σ, since there are no ratings to fit"
     print(f"Scores are {scale}, at layer {axes.site.layer} of {pipeline.folder / 'circumplex'}.", file=sys.stderr)

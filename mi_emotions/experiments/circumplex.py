@@ -1,5 +1,6 @@
 """How are emotions laid out in the residual stream?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,25 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from mi_emotions.errors import InputError
 from mi_emotions.experiments import plane_controls
 from mi_emotions.experiments.plane_axes import TOP_COMPONENTS, Fitter, Reader, Sample
 from mi_emotions.experiments.read import colour_tokens
-from mi_emotions.experiments.results import Record, Result, Verdict, make_record
+from mi_emotions.experiments.results import Record, Result, make_record
 from mi_emotions.experiments.settings import Study, middle_layer
 from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.stories import StorySet, get_stories
+from mi_emotions.methods import plane
 from mi_emotions.methods.axes import Axes, axes_to_bytes, load_axes
 from mi_emotions.methods.geometry import MIN_RATED, POLES, Emotions
-from mi_emotions.methods.plane import MIN_R, Design, Judgement, Survey
-from mi_emotions.methods.statistics import show_p
+from mi_emotions.methods.plane import Design, Survey
+from mi_emotions.methods.statistics import Estimate, finite, pearson
+from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.store import Store
-
-RULE = (
-    f"Holds if both axes' 95% intervals for r with human ratings lie above {MIN_R} on test topics and the "
-    f"permutation p is under 0.05. Does not hold if either interval lies below {MIN_R}."
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +52,30 @@ class Circumplex(Result):
                 f"There are no {readout} axes at layer {layer}: layers run from 0 to {self.record.model.n_layers - 1}."
             )
         return self.all_axes[f"{readout}_{layer}"]
+
+    def study_agreement(self) -> dict[str, float | None]:
+        """The r of each of the `study` axes with the human rating that it is named for."""
+        table = self.emotions.dropna(subset="human_valence")
+        return {
+            axis: finite(pearson(table[f"study_{axis}"].to_numpy(), table[f"human_{axis}"].to_numpy()))
+            for axis in POLES
+            if f"study_{axis}" in table
+        }
+
+    def findings(self) -> list[str | Verdict]:
+        figures, where = self.figures, "in-sample" if self.figures["in_sample"] else "on unseen topics"
+        lines = []
+        if (accuracy := Estimate(**figures["cued"]["accuracy"])).value is not None:
+            lines.append(
+                f"Asked for the feeling, the model puts {accuracy:.0%} of stories nearest their own emotion, {where} "
+                f"(chance: {figures['chance_accuracy']:.0%})."
+            )
+        if fitted := figures["fitted_cued"]:
+            lines.append(
+                f"The fitted axes (layer {fitted['layer']}) rate emotions left out of their fit at r = "
+                f"{Estimate(**fitted['valence'])} for valence and {Estimate(**fitted['arousal'])} for arousal."
+            )
+        return [*lines, *self.verdicts.values()]
 
     def _other_files(self) -> dict[str, bytes]:
         return {"axes.safetensors": axes_to_bytes(self.all_axes)}
@@ -88,8 +112,7 @@ def circumplex(
 
     samples = {name: Sample(name, read, design) for name, read in readers.items()}
     surveys = {
-        name: Survey(read, model.n_layers, design, TOP_COMPONENTS[name], fitter.neutral(name))
-        for name, read in readers.items()
+        name: Survey(read, layers, design, TOP_COMPONENTS[name], fitter.neutral(name)) for name, read in readers.items()
     }
     judged = {
         "study": surveys[means].judge([study_layer]),
@@ -104,7 +127,7 @@ def circumplex(
     for sample in fitter.with_short_texts(told.stories, samples["cued"], samples["story"]):
         name = sample.readout
         axes |= {f"{name}_{layer}": fitter.instrument(sample, layer) for layer in layers}
-        chosen[name] = fitter.choose(sample) or surveys[name].best_layer(layers[1:] or layers)
+        chosen[name] = fitter.choose(sample) or surveys[name].judge(layers[1:] or layers).layer
         best = settings.layer if name == "cued" and settings.layer is not None else chosen[name]
         figures[f"fitted_{name}"] = fitter.grade(sample, best)
         axes["default" if name == "cued" else "tokens"] = axes[f"{name}_{best}"]
@@ -116,11 +139,12 @@ def circumplex(
         "default_layer": axes["default"].site.layer,
         "tokens_layer": axes["tokens"].site.layer,
     }
-    verdicts = {
-        "study": _verdict(f"The study's circumplex (token means, layer {study_layer})", judged["study"], design),
-        "cued": _verdict(
-            f"A circumplex when the model is asked (cued, layer {judged['cued'].layer})", judged["cued"], design
-        ),
+    tokens_of = "the study's reply means" if means == "reply" else "the stories' token means"
+    found = *plane.verdicts(judged["cued"], "the cued readout"), *plane.verdicts(judged["study"], tokens_of)
+    verdicts = dict(zip(("cued", "valence", "arousal", "study", "study_valence", "study_arousal"), found, strict=True))
+    planes = {
+        "turned_": surveys["cued"].plane(judged["cued"].layer),
+        "study_turned_": surveys[means].plane(study_layer),
     }
     shown = list(
         {s.emotion: s for s, test in zip(told.stories, told.split.mask("test"), strict=True) if test}.values()
@@ -133,45 +157,33 @@ def circumplex(
             study,
             figures,
             verdicts,
-            told.notes + _left_out(emotions) + _fragile(surveys["cued"], judged["cued"]),
+            told.notes + unrated_notes(emotions) + _naming_notes(emotions),
         ),
-        emotions=_emotion_table(design, readers, axes),
-        layers=_layer_table(surveys),
-        cosines=pd.concat([_cosine_table(name, axes[name]) for name in ("study", "cued_principal")], ignore_index=True),
+        emotions=_emotion_table(design, readers, axes, planes),
+        layers=pd.concat([survey.table(name) for name, survey in surveys.items()], ignore_index=True),
+        cosines=pd.concat(
+            [cosine_table(name, axes[name].emotions, axes[name].vectors) for name in ("study", "cued_principal")],
+            ignore_index=True,
+        ),
         stories=_story_table(told, axes["cued_principal"], readers["cued"]),
         tokens=tokens.assign(emotion=[shown[index].emotion for index in tokens["text"]]),
         all_axes=axes,
     )
 
 
-def _verdict(claim: str, judged: Judgement, design: Design) -> Verdict:
-    where = "In-sample" if design.split.in_sample else "On unseen topics"
-    evidence = f"{where}, {judged.accuracy:.0%} of stories are nearest their own emotion."
-    if design.emotions.rated.any():
-        evidence = (
-            f"{where}, r with human valence is {judged.valence} and with arousal {judged.arousal}; {show_p(judged.p)}."
-        )
-    return Verdict(claim=claim, verdict=judged.outcome, evidence=evidence, rule=RULE)
-
-
-def _fragile(survey: Survey, judged: Judgement) -> list[str]:
-    """Components of like size mix and swap from layer to layer, so a verdict at one layer can overstate."""
-    clear: Any = (survey.design.agreement(survey.test.named(survey.design.emotions)) > MIN_R).all(-1)
-    if judged.outcome != "holds":
-        return []
-    return [f"Both cued principal axes pass r = {MIN_R} at {clear.sum()} of the {len(clear)} layers."]
-
-
-def _left_out(emotions: Emotions) -> list[str]:
-    notes = []
+def unrated_notes(emotions: Emotions) -> list[str]:
     unrated = [name for name, rated in zip(emotions.names, emotions.rated, strict=True) if not rated]
     if not emotions.rated.any():
-        notes.append(
+        return [
             f"Left out for want of ratings for {MIN_RATED} or more emotions: agreement with people, and fitted axes. "
             "Give them with --ratings."
-        )
-    elif unrated:
-        notes.append(f"Placed, but left out of correlations and fits for want of a rating: {', '.join(unrated)}.")
+        ]
+    listed = ", ".join(unrated[:12]) + (f" and {len(unrated) - 12} more" if len(unrated) > 12 else "")
+    return [f"Placed, but left out of correlations and fits for want of a rating: {listed}."] if unrated else []
+
+
+def _naming_notes(emotions: Emotions) -> list[str]:
+    notes = []
     for label, (high, low) in POLES.items():
         if label not in emotions.poles:
             notes.append(f"Without {high} and {low}, no component is named {label}.")
@@ -182,33 +194,25 @@ def _left_out(emotions: Emotions) -> list[str]:
     return notes
 
 
-def _emotion_table(design: Design, readers: dict[str, Reader], axes: dict[str, Axes]) -> pd.DataFrame:
+def _emotion_table(
+    design: Design, readers: dict[str, Reader], axes: dict[str, Axes], planes: dict[str, np.ndarray]
+) -> pd.DataFrame:
     table = pd.DataFrame({"emotion": design.emotions.names, "valence": np.nan, "arousal": np.nan})
     test = design.rows("test")
     for prefix, name in (("", "cued_principal"), ("study_", "study"), ("fitted_", "default")):
         pair = axes[name]
         scores = pair.scores(readers[pair.site.readout](pair.site.layer)[test]).double().numpy()
         if name != "default" or pair.unit == "rating":
-            table[[prefix + label for label in pair.labels]] = design.means(scores, design.labels[test])
+            table[[prefix + label for label in pair.labels]] = design.means(scores, "test")
     table[["human_valence", "human_arousal"]] = design.emotions.ratings
+    for prefix, points in planes.items() if design.emotions.rated.any() else ():
+        table[[prefix + label for label in POLES]] = points
     return table
 
 
-def _layer_table(surveys: dict[str, Survey]) -> pd.DataFrame:
-    rows = []
-    for readout, survey in surveys.items():
-        for part, transfer in (("validation", survey.validation), ("test", survey.test)):
-            agreement = survey.design.agreement(transfer.named(survey.design.emotions))
-            for layer, (valence, arousal) in enumerate(agreement):
-                shares = {f"pc{n + 1}_variance": share for n, share in enumerate(survey.variance[layer][:4])}
-                row = {"readout": readout, "topics": part, "layer": layer, "valence_r": valence, "arousal_r": arousal}
-                rows.append(row | {"accuracy": transfer.correct[layer].mean()} | shares)
-    return pd.DataFrame(rows)
-
-
-def _cosine_table(name: str, axes: Axes) -> pd.DataFrame:
-    unit = torch.nn.functional.normalize(axes.vectors, dim=-1)
-    pairs = pd.MultiIndex.from_product([axes.emotions] * 2, names=["emotion", "other"])
+def cosine_table(name: str, emotions: Sequence[str], vectors: Float[Tensor, "emotion width"]) -> pd.DataFrame:
+    unit = torch.nn.functional.normalize(vectors, dim=-1)
+    pairs = pd.MultiIndex.from_product([emotions] * 2, names=["emotion", "other"])
     return pd.DataFrame({"axes": name, "cosine": (unit @ unit.T).flatten().numpy()}, pairs).reset_index()
 
 

@@ -13,6 +13,8 @@ from mi_emotions.errors import blaming
 from mi_emotions.experiments.settings import Study
 from mi_emotions.methods.anchors import Anchors
 from mi_emotions.methods.readouts import require_finite
+from mi_emotions.methods.splits import first_uses
+from mi_emotions.methods.statistics import permutation_p
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
 from mi_emotions.models.patching import Positions
@@ -20,6 +22,8 @@ from mi_emotions.store import Store, Tensors, chunks, gather, read_tensor
 
 CONDITIONS = ("good", "bad")
 SHARD_TRIPLES = 18
+RANDOM_SETS = 99
+ASKING = "Reply with the single word: {word}"
 
 TriplePrompts = tuple[Prompt, Prompt, Prompt]
 """Good, bad, neutral."""
@@ -30,21 +34,45 @@ class Contrast:
         self.model, self.store, self.triples = model, store, study.triple_rows()
         with blaming("Check 'anchors' failed"):
             self.anchors = Anchors.build(model.chat, study.anchor_words())
-        self.key = model.key(), self.anchors
+        self.key, self.seed = (model.key(), self.anchors), study.seed
+        self.counted = first_uses((triple.good, triple.bad) for triple in self.triples)
+        self.system_prompt, self.words = study.system_prompt, study.anchor_words()[self.anchors.names[0]]
         self.prompts: list[TriplePrompts] = []
         for number, triple in enumerate(self.triples, 1):
             with blaming(f"Row {number} of the triples, below any header"):
                 good, bad, neutral = model.prompts([triple.good, triple.bad, triple.neutral], study.system_prompt)
             self.prompts.append((good, bad, neutral))
 
-    def gaps(self) -> Float[np.ndarray, "triple condition set"]:
+    def gaps(self) -> tuple[Float[np.ndarray, "triple condition set"], float]:
+        """Also the rank p of the first set's mean gap, good less bad, among sets of random tokens. Any score that
+        words move at all can part good news from bad by luck, since the triples have words in common."""
+        anchors = self.anchors.with_random_sets(RANDOM_SETS, len(self.model.chat.tokenizer) - 1, self.seed)
+
         def compute(shard: Sequence[TriplePrompts]) -> Tensors:
-            scores = self.model.score([prompt for triple in shard for prompt in triple], self.anchors.metric)
+            scores = self.model.score([prompt for triple in shard for prompt in triple], anchors.metric)
             scores = require_finite(scores).unflatten(0, (-1, 3))
             return {"gaps": scores[:, :2] - scores[:, 2:]}
 
-        shards = self.store.map("gaps", self.key, chunks(self.prompts, SHARD_TRIPLES), compute, "Scoring triples")
-        return gather(shards, "gaps").double().numpy()
+        jobs = chunks(self.prompts, SHARD_TRIPLES)
+        gaps = (
+            gather(self.store.map("gaps", (self.key, anchors), jobs, compute, "Scoring triples"), "gaps")
+            .double()
+            .numpy()
+        )
+        apart = (gaps[self.counted, 0] - gaps[self.counted, 1]).mean(0)
+        return gaps[..., :-RANDOM_SETS], permutation_p(apart[0], apart[-RANDOM_SETS:])
+
+    def asked_gap(self) -> float:
+        """The positive control: the first set's score when the model is told to say a positive anchor, less that
+        when it is told to say a negative one."""
+
+        def compute(side: Sequence[Prompt]) -> Tensors:
+            return {"score": self.model.score(side, self.anchors.metric)[:, 0].mean(0, keepdim=True)}
+
+        asked = [[ASKING.format(word=word) for word in side if word in self.anchors.words] for side in self.words]
+        sides = [self.model.prompts(texts, self.system_prompt) for texts in asked]
+        positive, negative = gather(self.store.map("asked", self.key, sides, compute), "score").tolist()
+        return positive - negative
 
     def _sweep(self, shard: Sequence[TriplePrompts], positions: Positions) -> Tensors:
         clean = [prompt for triple in shard for prompt in triple[:2]]
@@ -94,6 +122,11 @@ class Contrast:
 
     def notes(self) -> list[str]:
         notes = []
+        if copies := int((~self.counted).sum()):
+            notes.append(
+                f"{copies} of {len(self.triples)} triples repeat the good or bad text of an earlier one. They are in "
+                "the tables, but count toward no figure or verdict."
+            )
         for name, words in self.anchors.dropped.items():
             if words:
                 lost = "" if name in self.anchors.names else " That leaves one side empty, so the set is left out."

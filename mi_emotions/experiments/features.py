@@ -13,19 +13,19 @@ from sklearn.manifold import TSNE
 from sklearn.metrics.pairwise import cosine_similarity
 
 from mi_emotions.experiments.circumplex import Circumplex, circumplex
-from mi_emotions.experiments.results import Result, Verdict, make_record
+from mi_emotions.experiments.results import Result, make_record
 from mi_emotions.experiments.settings import Study
 from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.stories import get_stories
 from mi_emotions.experiments.train_sae import StoryTokens, TrainedSae, quality_verdict, train_sae
-from mi_emotions.methods import statistics
 from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Design
-from mi_emotions.methods.statistics import Outcome, show_p
+from mi_emotions.methods.splits import IN_SAMPLE
+from mi_emotions.methods.verdicts import Verdict, decide
 from mi_emotions.models.model import Model
 from mi_emotions.sae import selectivity
 from mi_emotions.sae.dictionary import Dictionary, load_sae
-from mi_emotions.sae.selectivity import CONFIRMED_AUROC, ByEmotion, Selection, Selectivity
+from mi_emotions.sae.selectivity import BeyondWords, ByEmotion, Count, Exclusivity, Selection, Selector
 from mi_emotions.sae.tokens import Moments
 from mi_emotions.store import Store
 
@@ -33,6 +33,8 @@ BROWSED = 3
 """Features shown for each emotion, and passages for each feature."""
 PASSAGE_TOKENS = 16
 """On each side of the peak."""
+MIN_LEAD = 0.05
+"""In AUROC, over features of the words alone."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +99,7 @@ def features(
     study = (study or Study()).updated("features", sae=str(sae) if isinstance(sae, str | Path) else None, **options)
     model = load_for(model, study)
     store = begin(model, store)
-    sae = sae or study.features.sae or train_sae(model, study, store=store)
+    sae = (study.features.sae or train_sae(model, study, store=store)) if sae is None else sae
     dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id)
     plane = plane or circumplex(model, study, store=store)
     model.id.require_same(plane.record.model, "This circumplex")
@@ -108,19 +110,24 @@ def features(
     stories = StoryTokens(model, told, dictionary.layer, store)
     summary = _Summary.of(stories, dictionary)
     peaks = selectivity.peaks_by_emotion(summary.peaks, design.labels, len(emotions.names))
-    selective = Selectivity(summary.means, summary.peaks, design, study.features.top)
-    selection, counts = selective.select(design.labels), selective.against_shuffles()
+    selector = Selector(summary.means, design, study.features.top)
+    selection, counts = selector.select(design.labels), selectivity.against_shuffles(selector, summary.peaks)
+    tokens = [prompt.ids[prompt.start : prompt.stop] for prompt in stories.prompts]
+    beyond = selector.beyond(selectivity.word_features(tokens, dictionary.width, study.seed))
+    exclusivity = selectivity.exclusivity(summary.peaks, design)
 
     figures: dict[str, Any] = {
         "layer": dictionary.layer,
         "width": dictionary.width,
         "counts": counts,
         "picked": selection.latents.size,
+        "beyond_words": beyond,
+        "exclusivity": exclusivity,
     }
     figures["in_sample"] = told.split.in_sample
-    verdicts = _verdicts(counts, design, selection)
+    verdicts = feature_verdicts(counts["exclusive"], exclusivity, beyond, design)
     if not isinstance(sae, TrainedSae):
-        figures["quality"] = stories.grade(dictionary, Moments.of(stories.parts["train"]), study.seed)
+        figures["quality"] = stories.grade(dictionary, Moments.of(stories.parts["train"]))
         verdicts["quality"] = quality_verdict(figures["quality"], told.split.in_sample, ours=False)
     return Features(
         make_record("features", model, study, figures, verdicts, told.notes),
@@ -133,32 +140,34 @@ def features(
     )
 
 
-def _verdicts(counts: dict[str, dict[str, Any]], design: Design, selection: Selection) -> dict[str, Verdict]:
-    def outcome(name: str, also: bool = True) -> Outcome:
-        passed = counts[name]["p"] < statistics.ALPHA and also
-        return "inconclusive" if design.split.in_sample else "holds" if passed else "does not hold"
-
-    emotions, again, confirmed = len(design.emotions.names), counts["exclusive_again"], counts["confirmed"]
-    covered = counts["emotions_with_exclusive_again"]["count"]
-    unseen = "the same stories (in-sample)" if design.split.in_sample else "unseen topics"
-    return {
+def feature_verdicts(only: Count, exclusivity: Exclusivity, beyond: BeyondWords, design: Design) -> dict[str, Verdict]:
+    emotions, control = len(design.emotions.names), "and the features picked tell the emotions apart on test topics"
+    found = {
         "exclusive": Verdict(
-            claim="The study's claim: each emotion has features that fire for it alone",
-            verdict=outcome("exclusive_again", covered == emotions),
-            evidence=f"{counts['exclusive']['count']} features fire for one emotion only (shuffled labels: "
-            f"{counts['exclusive']['shuffled']:.0f}). {again['count']} do so again on {unseen} "
-            f"({show_p(again['p'])}), covering {covered} of {emotions} emotions.",
-            rule="Holds if every emotion has a feature that is exclusive to it on both seen and test topics, and "
-            "such features outnumber those of shuffled labels at p < 0.05.",
+            claim="Each emotion has a feature that fires for it alone",
+            verdict=decide(exclusivity.repeated == emotions, exclusivity.ruled_out > 0),
+            evidence=f"{only.count} features fire for one emotion only (shuffled labels: {only.shuffled:.0f}). "
+            f"{exclusivity.repeated} of {emotions} emotions have one that does so again on unseen topics.",
+            rule="Holds if every emotion's likeliest such feature is exclusive to it on test topics too, at p < 0.05. "
+            "Does not hold if some emotion has none, over stories enough to rule out one that fires in half of them, "
+            f"{control}.",
         ),
         "selective": Verdict(
-            claim="Some features are selective for an emotion",
-            verdict=outcome("confirmed"),
-            evidence=f"{confirmed['count']} of the {selection.latents.size} features picked reach AUROC "
-            f"{CONFIRMED_AUROC} on {unseen}, against {confirmed['shuffled']:.1f} with shuffled labels "
-            f"({show_p(confirmed['p'])}).",
-            rule="Holds if confirmed features outnumber those of shuffled labels at p < 0.05.",
+            claim="Features pick out the emotions better than the stories' words alone do",
+            verdict=decide(
+                beyond.lead.positive(MIN_LEAD) == "holds" and beyond.latents.exceeds(0.5),
+                beyond.lead.falls_short(MIN_LEAD) and beyond.best_lead.falls_short(MIN_LEAD),
+            ),
+            evidence=f"On unseen topics the features picked have a mean AUROC of {beyond.latents}, and features of the "
+            f"words alone, picked the same way, {beyond.words}: a lead of {beyond.lead:+.2f}.",
+            rule=f"Holds if the lead is at least {MIN_LEAD} and its interval over topics lies above 0. Does not hold "
+            f"if that interval, and that of each emotion's first pick alone, lie below {MIN_LEAD}, {control}.",
         ),
+    }
+    blind = "The features do not tell these emotions apart at all, so the SAE or the stories may be at fault."
+    return {
+        name: verdict.requiring(not design.split.in_sample, IN_SAMPLE).controlled(beyond.latents.exceeds(0.5), blind)
+        for name, verdict in found.items()
     }
 
 

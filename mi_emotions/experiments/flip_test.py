@@ -14,13 +14,19 @@ from scipy import stats
 
 from mi_emotions.data.inputs import Triple
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
-from mi_emotions.experiments.results import Result, Verdict, make_record
+from mi_emotions.experiments.results import Result, make_record
 from mi_emotions.experiments.settings import Study
 from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.methods import statistics
-from mi_emotions.methods.depth import MIN_TRIPLES, Gaps
-from mi_emotions.methods.statistics import Outcome, show_p
+from mi_emotions.methods.depth import MIN_TRIPLES, TOO_FEW, Gaps
+from mi_emotions.methods.statistics import show_p
+from mi_emotions.methods.verdicts import Verdict, decide
 from mi_emotions.store import Store
+
+MIN_LEAD = 0.1
+"""Of the flip rate over the null's."""
+MIN_ASKED_GAP = 1.0
+"""In nats."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,29 +46,29 @@ def flip_test(
     model = load_for(model, study).precise()
     store = begin(model, store)
     contrast = Contrast(model, study, store)
-    gaps, names = contrast.gaps(), contrast.anchors.names
+    (gaps, anchors_p), names = contrast.gaps(), contrast.anchors.names
 
+    counted, asked_gap = contrast.counted, contrast.asked_gap()
     sets, overlaps = {}, {}
     for at, name in enumerate(names):
         overlaps[name] = _overlap(contrast.triples, [word for side in study.anchor_words()[name] for word in side])
-        sets[name] = flip_figures(gaps[..., at], study.seed) | {
-            "with_overlap": flip_figures(gaps[overlaps[name], :, at], study.seed),
-            "without_overlap": flip_figures(gaps[~overlaps[name], :, at], study.seed),
+        sets[name] = flip_figures(gaps[counted, :, at]) | {
+            "with_overlap": flip_figures(gaps[counted & overlaps[name], :, at]),
+            "without_overlap": flip_figures(gaps[counted & ~overlaps[name], :, at]),
             "dropped": contrast.anchors.dropped[name],
         }
     agreement = [
         {
             "sets": [names[a], names[b]],
             "condition": condition,
-            "rho": statistics.correlation(gaps[:, c, a], gaps[:, c, b], study.seed, ranks=True),
+            "rho": statistics.correlation(gaps[counted, c, a], gaps[counted, c, b], ranks=True),
         }
         for c, condition in enumerate(CONDITIONS)
         for a, b in combinations(range(len(names)), 2)
     ]
     table = contrast.table(gap=gaps[..., 0], **{f"gap_{name}": gaps[..., at] for at, name in enumerate(names) if at})
-    record = make_record(
-        "flip", model, study, {"sets": sets, "agreement": agreement}, _verdicts(sets), contrast.notes()
-    )
+    figures = {"sets": sets, "agreement": agreement, "asked_gap": asked_gap, "anchors_p": anchors_p}
+    record = make_record("flip", model, study, figures, verdicts(sets, asked_gap, anchors_p), contrast.notes())
     return FlipTest(record, table, contrast.triple_table().assign(overlap=overlaps[names[0]]))
 
 
@@ -70,25 +76,24 @@ def _flips(good: Float[np.ndarray, " triple"], bad: Float[np.ndarray, " triple"]
     return (good > 0) & (bad < 0)
 
 
-def flip_figures(gaps: Gaps, seed: int) -> dict[str, Any]:
+def flip_figures(gaps: Gaps) -> dict[str, Any]:
     """The null swaps good and bad within triples. Only a triple with gaps of opposite sign can then flip, and it
     does so half the time, so the exact test is a binomial one."""
     good, bad = gaps.T
     flips, reversals = int(_flips(good, bad).sum()), int(_flips(bad, good).sum())
-    shares = {
-        "good_gap": good,
-        "bad_gap": bad,
-        "good_sign": good > 0,
-        "bad_sign": bad < 0,
-        "flip_rate": _flips(good, bad),
-        "good_above_bad": good > bad,
-        "above_null": (_flips(good, bad).astype(float) - _flips(bad, good)) / 2,
-    }
-    return {name: statistics.mean(values, seed) for name, values in shares.items()} | {
-        "triples": len(gaps),
-        "null_rate": (flips + reversals) / (2 * len(gaps)) if len(gaps) else None,
-        "p": float(stats.binom.sf(flips - 1, flips + reversals, 0.5)) if len(gaps) else None,
-    }
+    shares = {"good_sign": good > 0, "bad_sign": bad < 0, "flip_rate": _flips(good, bad), "good_above_bad": good > bad}
+    # One more flip and one more reversal keep the interval from closing when the triples all agree.
+    lead = np.append(_flips(good, bad).astype(float) - _flips(bad, good), [1, -1] if len(gaps) else []) / 2
+    means = {"good_gap": statistics.mean(good), "bad_gap": statistics.mean(bad), "above_null": statistics.mean(lead)}
+    return (
+        means
+        | {name: statistics.share(hits) for name, hits in shares.items()}
+        | {
+            "triples": len(gaps),
+            "null_rate": (flips + reversals) / (2 * len(gaps)) if len(gaps) else None,
+            "p": float(stats.binom.sf(flips - 1, flips + reversals, 0.5)) if len(gaps) else None,
+        }
+    )
 
 
 def _overlap(triples: Sequence[Triple], words: Sequence[str]) -> Bool[np.ndarray, " triple"]:
@@ -96,27 +101,36 @@ def _overlap(triples: Sequence[Triple], words: Sequence[str]) -> Bool[np.ndarray
     return np.array([bool(anchor.search(f"{t.good}\n{t.bad}\n{t.neutral}")) for t in triples])
 
 
-def _verdicts(sets: dict[str, dict[str, Any]]) -> dict[str, Verdict]:
+def verdicts(sets: dict[str, dict[str, Any]], asked_gap: float, anchors_p: float) -> dict[str, Verdict]:
     first = next(iter(sets.values()))
-    tracks: Outcome = "holds"
-    if first["p"] >= statistics.ALPHA:
-        tracks = "does not hold" if first["above_null"].above(0.1) == "does not hold" else "inconclusive"
-    enough = first["triples"] >= MIN_TRIPLES
     rates = ", ".join(f"{name} {figures['flip_rate']:.0%}" for name, figures in sets.items())
-    return {
+    basis = (
+        f"On the first anchor set and at least {MIN_TRIPLES} different triples. To hold, the anchors must part good "
+        "news from bad further than 95% of sets of random tokens do."
+    )
+    control = f"and telling the model to say the anchors moves the score by {MIN_ASKED_GAP:g} nat"
+    found = {
         "tracks": Verdict(
             claim="The model tracks valence, not only topic",
-            verdict=tracks if enough else "inconclusive",
+            verdict=decide(first["p"] < statistics.ALPHA, first["above_null"].falls_short(MIN_LEAD)),
             evidence=f"{first['flip_rate']:.0%} of {first['triples']} triples flip, against {first['null_rate']:.0%} "
             f"with good and bad swapped at random ({show_p(first['p'])}); good outscores bad in "
             f"{first['good_above_bad']:.0%}.",
-            rule=f"On the first anchor set and at least {MIN_TRIPLES} triples. Holds if the swap test's p is under "
-            "0.05. Does not hold if the interval rules out a rate 10 points above the null's.",
+            rule=f"{basis} Holds if the swap test's p is under 0.05. Does not hold if the interval rules out a rate "
+            f"{100 * MIN_LEAD:g} points above the null's, {control}.",
         ),
         "paper": Verdict(
-            claim="The paper's bar: more than half of the triples flip",
-            verdict=first["flip_rate"].above(0.5) if enough else "inconclusive",
+            claim="More than half of the triples flip",
+            verdict=first["flip_rate"].above(0.5),
             evidence=f"Flip rate by anchor set: {rates}.",
-            rule="On the first anchor set. Holds if the rate's interval lies above 50%, and does not if it lies below.",
+            rule=f"{basis} Holds if the rate's interval lies above 50%. Does not hold if it lies below, {control}.",
         ),
+    }
+    deaf = f"Telling the model to say the anchors moves the score by only {asked_gap:.2f} nats, so it may see nothing."
+    lucky = f"Random tokens in place of the anchors part good news from bad about as well ({show_p(anchors_p)})."
+    return {
+        name: verdict.requiring(first["triples"] >= MIN_TRIPLES, TOO_FEW)
+        .requiring(anchors_p <= statistics.ALPHA or verdict.verdict != "holds", lucky)
+        .controlled(asked_gap >= MIN_ASKED_GAP, deaf)
+        for name, verdict in found.items()
     }

@@ -10,11 +10,15 @@ from jaxtyping import Float
 from scipy import stats
 
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
-from mi_emotions.experiments.results import Result, Verdict, make_record
+from mi_emotions.experiments.flip_test import flip_figures
+from mi_emotions.experiments.results import Result, make_record
 from mi_emotions.experiments.settings import Study
 from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.methods import depth, statistics
-from mi_emotions.methods.depth import EARLY, MIN_TRIPLES, Depths, Effects, Gaps
+from mi_emotions.methods.depth import EARLY, MIN_LEAD, MIN_TRIPLES, TOO_FEW, Depths, Effects, Gaps
+from mi_emotions.methods.onset import MEASURES, Onsets, differing_spans, find_onsets
+from mi_emotions.methods.readouts import capture
+from mi_emotions.methods.verdicts import Verdict, agreed
 from mi_emotions.models.patching import shared_prefix
 from mi_emotions.store import Store
 
@@ -33,6 +37,8 @@ class LayerDissociation(Result):
     recovery: pd.DataFrame
     grid: pd.DataFrame
     triples: pd.DataFrame
+    content: pd.DataFrame | None = None
+    """How strongly the content tokens carry each pole at each layer."""
 
 
 def layer_dissociation(
@@ -42,11 +48,13 @@ def layer_dissociation(
     study = (study or Study()).updated("patching", **options)
     model = load_for(model, study).precise()
     store = begin(model, store)
-    contrast, settings, seed = Contrast(model, study, store), study.patching, study.seed
+    contrast, settings = Contrast(model, study, store), study.patching
     by_set, gaps_by_set = contrast.last_token()
     effects, gaps = by_set[..., 0], gaps_by_set[..., 0]
-    triples = contrast.triple_table()
-    gridded = _across_domains(triples)[: None if settings.positions == "all" else settings.positions]
+    triples, counted = contrast.triple_table(), contrast.counted
+    gridded = [at for at in _across_domains(triples) if counted[at]][
+        : None if settings.positions == "all" else settings.positions
+    ]
     grids = contrast.grids(gridded)
 
     everyone = np.arange(len(triples))
@@ -65,30 +73,33 @@ def layer_dissociation(
         ignore_index=True,
     )
 
-    by_name = {
-        name: depth.compare_depths(by_set[..., at], gaps_by_set[..., at], settings.min_gap, seed)
-        for at, name in enumerate(contrast.anchors.names)
-    }
-    overall = next(iter(by_name.values()))
-    domains = {str(name): rows.to_numpy() for name, rows in triples.groupby("domain")["triple"] if name}
-    opposite = gaps.prod(-1) < 0
+    def depths_of(rows: np.ndarray, anchors: int = 0) -> Depths:
+        rows = rows & counted
+        return depth.compare_depths(by_set[rows, ..., anchors], gaps_by_set[rows, :, anchors], settings.min_gap)
+
+    spans = [span for at in np.flatnonzero(counted) for span in differing_spans(contrast.prompts[at])]
+    read = capture(model, spans, store, "Reading the content tokens").mean
+    onsets, curves = find_onsets(lambda layer: read(layer).unflatten(0, (-1, 3)), model.n_layers, study.seed)
+
+    by_name = {name: depths_of(counted, at) for at, name in enumerate(contrast.anchors.names)}
+    overall, domains = next(iter(by_name.values())), sorted(set(triples["domain"]) - {""})
+    tested = peaks[counted[peaks["triple"]]]
     figures = {
+        "onsets": onsets,
+        "tracks_p": max(flip_figures(gaps[counted])["p"], contrast.gaps()[1]),
         "depths": overall,
         "depths_by_set": by_name,
-        "depths_opposite": depth.compare_depths(effects[opposite], gaps[opposite], settings.min_gap, seed),
-        "depths_by_domain": {
-            name: depth.compare_depths(effects[rows], gaps[rows], settings.min_gap, seed)
-            for name, rows in domains.items()
-        },
-        "readings": {name: _describe(peaks[peaks["reading"] == name], list(domains)) for name in readings},
-        "triples": len(triples),
-        "left_out": len(triples) - overall.triples,
+        "depths_opposite": depths_of(gaps.prod(-1) < 0),
+        "depths_by_domain": {name: depths_of((triples["domain"] == name).to_numpy()) for name in domains},
+        "readings": {name: _describe(tested[tested["reading"] == name], domains) for name in readings},
+        "triples": int(counted.sum()),
+        "left_out": int(counted.sum()) - overall.triples,
     }
     notes = contrast.notes()
     if figures["left_out"]:
         notes.append(
-            f"{figures['left_out']} of {len(triples)} triples have a gap under {settings.min_gap:g} nats and are "
-            "left out of normalised figures."
+            f"{figures['left_out']} of {figures['triples']} triples have a gap under {settings.min_gap:g} nats and are "
+            "left out of last-token depths."
         )
 
     if alike := overall.triples - figures["depths_opposite"].triples:
@@ -104,13 +115,20 @@ def layer_dissociation(
         [everyone, CONDITIONS, range(model.n_layers)], names=["triple", "condition", "layer"]
     )
     return LayerDissociation(
-        make_record("patching", model, study, figures, _verdicts(by_name, model.n_layers), notes),
+        make_record("patching", model, study, figures, verdicts(onsets, by_name, figures["tracks_p"]), notes),
         effects=pd.DataFrame({"effect": effects.ravel()}, cells).reset_index(),
         peaks=peaks,
         depths=contrast.table(gap=gaps, half_recovery_layer=halfway),
-        recovery=_recovery(effects[kept], gaps[kept], seed),
+        recovery=_recovery(effects[kept & counted], gaps[kept & counted]),
         grid=_grid_table(contrast, gridded, [each for each, _ in grids]),
         triples=triples,
+        content=pd.DataFrame(
+            curves.reshape(-1, 3),
+            pd.MultiIndex.from_product(
+                [MEASURES, CONDITIONS, range(model.n_layers)], names=["measure", "condition", "layer"]
+            ),
+            ["value", "low", "high"],
+        ).reset_index(),
     )
 
 
@@ -161,10 +179,10 @@ def _describe(peaks: Any, domains: list[str]) -> dict[str, Any]:
     }
 
 
-def _recovery(effects: Effects, gaps: Gaps, seed: int) -> pd.DataFrame:
+def _recovery(effects: Effects, gaps: Gaps) -> pd.DataFrame:
     shares = effects / gaps[..., None]
     rows = [
-        (condition, layer, *astuple(statistics.mean(shares[:, at, layer], seed)))
+        (condition, layer, *astuple(statistics.mean(shares[:, at, layer])))
         for at, condition in enumerate(CONDITIONS)
         for layer in range(effects.shape[-1])
     ]
@@ -194,24 +212,56 @@ def _grid_table(
     return pd.DataFrame(rows, columns=["triple", "condition", "layer", "position", "token", "patched_from", "effect"])
 
 
-def _verdicts(by_set: dict[str, Depths], n_layers: int) -> dict[str, Verdict]:
+def verdicts(onsets: Onsets, by_set: dict[str, Depths], tracks_p: float) -> dict[str, Verdict]:
     (_, depths), *others = by_set.items()
     unlike = ", ".join(f"{name} ({other.earlier})" for name, other in others if other.earlier != depths.earlier)
-    basis = f"On the depth at which last-token patching recovers half of the gap, over at least {MIN_TRIPLES} triples."
-    return {
+    lead, early = f"at least {MIN_LEAD:.0%} of depth before good news", f"within the first {EARLY[1]:.0%} of depth"
+    by_lead = f"Holds if the interval of good less bad lies above {MIN_LEAD:.0%}, and does not if it lies below."
+    by_depth = f"Holds if bad news's interval lies below {EARLY[1]:.0%}, and does not if it lies above."
+    needs = f"It needs {MIN_TRIPLES} different triples, on which the model tracks valence."
+    onset = (
+        "On the layer at which a pole's gain over the embeddings, on the tokens that differ, reaches half of its "
+        f"peak. The gain must be beyond chance, and its two measures must agree. {needs}"
+    )
+    arrival = f"On the layer at which patching the last token recovers half of the gap. {needs}"
+    (good_is_computed, bad_is_computed), strength, share = onsets.computed, onsets.strength, onsets.share
+    no_gain = "No layer surely carries {} better than the embeddings do, so there is no onset to place."
+    found = {
+        "content_earlier": Verdict(
+            claim=f"On the content tokens, bad news is computed {lead}",
+            verdict=agreed(strength.difference.above(MIN_LEAD), share.difference.above(MIN_LEAD)),
+            evidence=f"Over {onsets.triples} triples, bad news leads by {strength.difference:+.0%} of depth in "
+            f"strength, and by {share.difference:+.0%} in the share that triples have in common.",
+            rule=f"{onset} {by_lead}",
+        ).requiring(
+            good_is_computed and bad_is_computed, no_gain.format("good news" if bad_is_computed else "bad news")
+        ),
+        "content_early": Verdict(
+            claim=f"On the content tokens, bad news is computed {early}",
+            verdict=agreed(strength.bad.below(EARLY[1]), share.bad.below(EARLY[1])),
+            evidence=f"Its onset is at {strength.bad:.0%} of depth in strength and {share.bad:.0%} in share; good "
+            f"news's is at {strength.good:.0%} and {share.good:.0%}.",
+            rule=f"{onset} {by_depth}",
+        ).requiring(bad_is_computed, no_gain.format("bad news")),
         "earlier": Verdict(
-            claim="Bad news is processed earlier than good",
+            claim=f"Bad news reaches the last token {lead}",
             verdict=depths.earlier,
-            evidence=f"Half of the gap is recovered at {depths.good:.1%} of the {n_layers} layers for good news and "
+            evidence=f"Half of the gap is recovered at {depths.good:.1%} of depth for good news and "
             f"{depths.bad:.1%} for bad; the paired difference is {depths.difference:+.1%} over {depths.triples} "
             "triples." + (f" Other anchor sets disagree: {unlike}." if unlike else ""),
-            rule=f"{basis} Holds if the interval of good less bad lies above 0. Does not hold if it reaches 0 and "
-            "rules out a lead of one layer.",
+            rule=f"{arrival} {by_lead}",
         ),
         "early": Verdict(
-            claim=f"Bad news is processed early, by the paper's {EARLY[1]:.0%} of depth",
+            claim=f"Bad news reaches the last token {early}",
             verdict=depths.early,
             evidence=f"Half of its gap is recovered at {depths.bad:.1%} of depth.",
-            rule=f"{basis} Holds if the interval lies at or below {EARLY[1]:.0%}, and does not if it lies above.",
+            rule=f"{arrival} {by_depth}",
         ),
+    }
+    blind = f"The model was not shown to track valence on these triples ({statistics.show_p(tracks_p)})."
+    return {
+        name: verdict.requiring((onsets if "content" in name else depths).triples >= MIN_TRIPLES, TOO_FEW).requiring(
+            tracks_p <= statistics.ALPHA, blind
+        )
+        for name, verdict in found.items()
     }

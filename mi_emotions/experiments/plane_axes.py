@@ -70,7 +70,8 @@ class Fitter:
         return wider_cued, Sample("story", lambda layer: torch.cat([story.read(layer), short.mean(layer)]), wider)
 
     def principal(self, sample: Sample, layer: int) -> Axes:
-        return self._cloud(sample, layer).principal(self._site(sample, layer), TOP_COMPONENTS[sample.readout])
+        top = sample.design.testable(TOP_COMPONENTS[sample.readout])
+        return self._cloud(sample, layer).principal(self._site(sample, layer), top)
 
     def instrument(self, sample: Sample, layer: int) -> Axes:
         if not sample.design.emotions.rated.any():
@@ -99,7 +100,7 @@ class Fitter:
             return {}
         cloud = self._cloud(sample, layer)
         scores = cloud.left_out_scores(sample.read(layer)[test], design.labels[test], sample.rated_texts(layer))
-        valence, arousal = design.correlations(scores)
+        valence, arousal = design.correlations(design.means(scores, "test"))
         return {"layer": layer, "valence": valence, "arousal": arousal}
 
     def _rated_texts(self, short: Readouts, design: Design, first_short: int) -> Callable[[int], RatedTexts]:

@@ -12,9 +12,10 @@ from mi_emotions.data.inputs import Story
 from mi_emotions.experiments.plane_axes import Reader
 from mi_emotions.experiments.stories import story_prompt
 from mi_emotions.methods import statistics
-from mi_emotions.methods.geometry import Cloud, Emotions, name_components
-from mi_emotions.methods.plane import Design, Survey
+from mi_emotions.methods.geometry import Emotions
+from mi_emotions.methods.plane import Design, Judgement, Survey
 from mi_emotions.methods.readouts import capture
+from mi_emotions.methods.splits import split_stories
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store
 
@@ -31,21 +32,19 @@ def _tfidf(stories: Sequence[Story], design: Design) -> Any:
     if counts.shape[1] < 4:
         return None
     x = torch.from_numpy(counts.toarray())
-    return Survey(lambda _: x, 1, replace(design, rescale=False), top=4).judge([0])
+    return Survey(lambda _: x, [0], replace(design, rescale=False), top=4).judge([0])
 
 
-def _unembedding(model: Model, design: Design) -> dict[str, Any] | None:
-    """The same components from the emotion words' own output directions, which owe nothing to any story."""
+def _unembedding(model: Model, design: Design) -> Judgement | None:
+    """The same on the emotion words' own output directions, which owe nothing to any story."""
     spelled = {name: tokens for name in design.emotions.names if (tokens := model.chat.single_tokens(name))}
     ratings = dict(zip(design.emotions.names, map(tuple, design.emotions.ratings), strict=True))
     emotions = Emotions.build(list(spelled), ratings)
     if not spelled or not emotions.rated.any():
         return None
     rows = torch.stack([model.logit_directions(tokens).mean(0) for tokens in spelled.values()])
-    coordinates = Cloud(rows, np.arange(len(rows)), emotions).own_coordinates(4)
-    plane, words = (coordinates @ name_components(coordinates, emotions.poles), replace(design, emotions=emotions))
-    valence, arousal = words.agreement(plane)
-    return {"words": len(rows), "valence": valence, "arousal": arousal, "procrustes": words.plane_fit(plane)}
+    split = split_stories([Story(name, name) for name in spelled])
+    return Survey(lambda _: rows, [0], Design(emotions, np.arange(len(rows)), split, seed=design.seed), 4).judge([0])
 
 
 def reply_readout(
@@ -73,4 +72,4 @@ def reply_readout(
         "follows_story": cloud.accuracy(misled, design.labels[test]),
         "follows_prompt": cloud.accuracy(misled, others[test]),
     }
-    return read, {name: statistics.mean(hit, design.seed, units) for name, hit in hits.items()}
+    return read, {name: statistics.share(hit, units) for name, hit in hits.items()}

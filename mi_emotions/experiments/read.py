@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from math import ceil
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -79,13 +80,13 @@ class Agreement:
     def add(self, row: TextRow, *scores: float) -> None:
         for pairs, rating, score in zip(self.pairs, self.texts.ratings(row), scores, strict=False):
             if rating is not None:
-                pairs.extend((rating, score))
+                pairs.extend((rating, score, crc32(row.text.encode())))
 
-    def lines(self, seed: int) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         for column, label, pairs in zip(self.texts.rated, self.labels, self.pairs, strict=False):
             if column:
-                human, ours = np.array(pairs).reshape(-1, 2).T
-                r = statistics.correlation(human, ours, seed)
+                human, ours, texts = np.array(pairs).reshape(-1, 3).T
+                r = statistics.correlation(human, ours, texts)
                 yield f"{label} against {column}: r = {r:.3f} over {len(human):,} rows"
 
 

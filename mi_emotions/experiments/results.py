@@ -19,7 +19,7 @@ from mi_emotions.data import builtin
 from mi_emotions.data.export import from_csv, to_csv
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.settings import Study
-from mi_emotions.methods.statistics import Outcome
+from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.aliases import without_home
 from mi_emotions.models.directions import ModelId
 from mi_emotions.models.hardware import dtype_name
@@ -42,17 +42,6 @@ SETTINGS_OF = {
 }
 
 log = logging.getLogger(__name__)
-
-
-class Verdict(BaseModel, frozen=True):
-    claim: str
-    verdict: Outcome
-    evidence: str
-    """The figure behind the verdict, as a sentence."""
-    rule: str
-
-    def __str__(self) -> str:
-        return f"{self.claim}: {self.verdict}. {self.evidence}"
 
 
 class StoredFile(BaseModel, frozen=True):
@@ -168,8 +157,12 @@ class Result:
     def figures(self) -> dict[str, Any]:
         return self.record.figures
 
+    def findings(self) -> list[str | Verdict]:
+        """What was found, in the order in which it is told."""
+        return list(self.verdicts.values())
+
     def __repr__(self) -> str:
-        return "\n".join([*map(str, self.verdicts.values()), *self.record.notes])
+        return "\n".join([*map(str, self.findings()), *self.record.notes])
 
     def _repr_html_(self) -> str:
         from mi_emotions.report.page import notebook_html

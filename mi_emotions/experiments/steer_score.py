@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mi_emotions.experiments.contrast import CONDITIONS, Contrast
-from mi_emotions.experiments.results import Verdict
 from mi_emotions.experiments.settings import Study
+from mi_emotions.experiments.trials import MIN_UNITS
 from mi_emotions.methods import statistics
 from mi_emotions.methods.readouts import capture
+from mi_emotions.methods.splits import first_uses
+from mi_emotions.methods.verdicts import Verdict, all_of
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
@@ -42,7 +44,8 @@ def steer_score(
 ) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame, list[str]]:
     """Figures, verdicts, the α sweep, the layer map and notes."""
     contrast, alphas = Contrast(model, study, store), study.steering.alphas
-    prompts = model.prompts(study.neutral_texts(), study.system_prompt)
+    texts = study.neutral_texts()
+    prompts, counted = model.prompts(texts, study.system_prompt), first_uses([text] for text in texts)
     top = np.median(contrast.last_token()[0][..., 0].argmax(-1), axis=0).astype(int)
     layers: dict[str, int] = dict(zip(CONDITIONS, map(int, top), strict=True))
     directions = _directions(contrast, study.seed)
@@ -75,19 +78,16 @@ def steer_score(
     by_prompt: Any = _shifts(contrast, prompts, pushes, "share", "Steering it at every layer")
     layer_map = by_prompt.groupby(["direction", "layer", "share"], sort=False)["delta"].mean().reset_index()
 
-    figures: dict[str, Any] = {"alpha": reference, "alpha_share_of_norm": reference / norms[here]}
-    figures["directions"] = {
-        name: _describe(sweep[sweep["direction"] == name], reference, study.seed) for name in swept
+    figures = sweep_figures(sweep[counted[sweep["prompt"]]], reference) | {
+        "alpha_share_of_norm": reference / norms[here]
     }
-    at_reference: Any = sweep[sweep["direction"].str.startswith("random") & (sweep["alpha"] == reference)]
-    figures["largest_random_delta"] = at_reference.groupby("direction")["delta"].mean().abs().max()
     notes = [
         f"The {name}-news direction is zero at layer {layers[name]}, its median signed top layer, so steering there "
         "does nothing."
         for name in CONDITIONS
         if not swept[name][1].any()
     ]
-    return figures, {"score": _verdict(figures)}, sweep, layer_map, notes + contrast.notes()
+    return figures, {"score": score_verdict(figures)}, sweep, layer_map, notes + contrast.notes()
 
 
 def _directions(contrast: Contrast, seed: int) -> dict[str, Float[Tensor, "layer width"]]:
@@ -139,7 +139,18 @@ def _shifts(
     return pd.DataFrame(rows, columns=["direction", "layer", amount, "prompt", "delta"])
 
 
-def _describe(rows: Any, reference: float, seed: int) -> dict[str, Any]:
+def sweep_figures(sweep: Any, reference: float) -> dict[str, Any]:
+    is_random = sweep["direction"].str.startswith("random")
+    random = sweep[is_random & (sweep["alpha"] == reference)].groupby("direction")["delta"]
+    return {
+        "alpha": reference,
+        "prompts": sweep["prompt"].nunique(),
+        "directions": {n: _describe(rows, reference) for n, rows in sweep[~is_random].groupby("direction", sort=False)},
+        "largest_random_delta": random.mean().abs().max(),
+    }
+
+
+def _describe(rows: Any, reference: float) -> dict[str, Any]:
     """The paper's Table 4."""
     up, down = (rows.loc[rows["alpha"] == alpha, "delta"].to_numpy() for alpha in (reference, -reference))
     rho, p = statistics.test(stats.spearmanr, rows["alpha"].to_numpy(), rows["delta"].to_numpy())
@@ -147,21 +158,25 @@ def _describe(rows: Any, reference: float, seed: int) -> dict[str, Any]:
         "layer": rows["layer"].iloc[0].item(),
         "shifted_up": (up > 0).mean(),
         "shifted_down": (down < 0).mean(),
-        "delta_up": statistics.mean(up, seed),
-        "delta_down": statistics.mean(down, seed),
+        "delta_up": statistics.mean(up),
+        "delta_down": statistics.mean(down),
         "rho": rho,
         "rho_p": p,
     }
 
 
-def _verdict(figures: dict[str, Any]) -> Verdict:
-    good, random = figures["directions"]["good"], figures["largest_random_delta"]
-    return Verdict(
-        claim="The paper's good-news direction steers the anchor score both ways",
-        verdict=statistics.all_of(good["delta_up"].above(random), good["delta_down"].within(-np.inf, -random - 1e-12)),
+def score_verdict(figures: dict[str, Any]) -> Verdict:
+    good, direct = (figures["directions"][name] for name in ("good", "unembedding"))
+    random = figures["largest_random_delta"]
+    verdict = Verdict(
+        claim="The good-news direction steers the anchor score both ways, further than random directions do",
+        verdict=all_of(good["delta_up"].above(random), good["delta_down"].below(-random)),
         evidence=f"At layer {good['layer']}, α = ±{figures['alpha']:g} moves it by {good['delta_up']:+.3f} and "
         f"{good['delta_down']:+.3f}. The best of {RANDOM_DIRECTIONS} random directions gives {random:.3f}, and the "
-        f"anchors' own unembedding {figures['directions']['unembedding']['delta_up'].value:+.3f}.",
+        f"anchors' own unembedding {direct['delta_up'].value:+.3f}.",
         rule="Holds if both intervals lie beyond the largest mean shift of any random direction, each on its own "
-        "side. Does not hold if either lies short of it.",
+        "side. Does not hold if either lies short of it while the anchors' own unembedding passes it.",
     )
+    return verdict.requiring(
+        figures["prompts"] >= MIN_UNITS, f"A verdict needs {MIN_UNITS} different prompts."
+    ).controlled(direct["delta_up"].exceeds(random), "Even the unembedding does no better than chance at this layer.")

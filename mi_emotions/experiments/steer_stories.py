@@ -1,26 +1,30 @@
 """The circumplex study's steering: its prompt, its axes and its seven conditions an axis."""
 
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
 import pandas as pd
 import torch
 
-from mi_emotions.experiments.results import Verdict
 from mi_emotions.experiments.trials import (
     AXES,
-    BEATS_RANDOM,
     MATTERS,
     MIN_UNITS,
     SEEDS_APART,
+    TOO_FEW,
     Trial,
     Trials,
-    beats_random,
+    asking,
     following,
+    judged,
+    steers,
 )
-from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
+from mi_emotions.methods.plane import MIN_R
 from mi_emotions.methods.readouts import capture
+from mi_emotions.methods.statistics import Estimate
+from mi_emotions.methods.verdicts import Verdict, all_of
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Edit, RowEdits
 
@@ -39,10 +43,14 @@ CONDITIONS = (
 )
 RANDOM_STRENGTHS = (-1.5, 1)
 """Only the ends, which if anything flatters the random directions."""
+MIN_SHIFT = 1.0
+"""In log-odds."""
 
 
-def steer_stories(runner: Trials, axes: Axes) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame]:
-    """Figures, verdicts, the stories and their cosines."""
+def steer_stories(
+    runner: Trials, axes: Axes, agreement: Mapping[str, float | None]
+) -> tuple[dict[str, Any], dict[str, Verdict], pd.DataFrame, pd.DataFrame]:
+    """Figures, verdicts, the stories and their cosines. `agreement` is each axis's r with human ratings."""
     seed = runner.study.seed
     seeds = range(seed * SEEDS_APART, seed * SEEDS_APART + runner.study.steering.study_seeds)
     trials = []
@@ -54,21 +62,25 @@ def steer_stories(runner: Trials, axes: Axes) -> tuple[dict[str, Any], dict[str,
         for random, strength in product(runner.random_directions(direction), RANDOM_STRENGTHS):
             edit = Edit(random, strength)
             trials += [Trial(axis, "random", strength, PROMPT, n, edit, random.name) for n in seeds]
+        trials += [trial for n in seeds for trial in asking(axis, PROMPT, n)]
     stories, replies = runner.write(trials, "Writing the study's conditions")
     runner.score_all(stories)
 
     figures: dict[str, Any] = {"layer": axes.site.layer}
     for axis in dict.fromkeys(trial.axis for trial in trials):
-        rows: Any = stories[stories["axis"] == axis]
-        ablated, baseline = (rows.loc[rows["condition"] == name, axis].to_numpy() for name in ("ablate", "baseline"))
-        figures[axis] = following(rows, axis, seed) | {"ablation_shift": statistics.mean(ablated - baseline, seed)}
-    return figures, _verdicts(figures), stories, _cosines(runner, axes, trials, replies)
+        figures[axis] = following(stories[stories["axis"] == axis], axis, *RANDOM_STRENGTHS)
+        figures[axis] |= {"ablation_shift": figures[axis]["ablation"], "agreement": agreement[axis]}
+    return figures, _verdicts(figures, axes.site.readout), stories, _cosines(runner, axes, trials, replies)
 
 
 def _cosines(runner: Trials, axes: Axes, trials: list[Trial], replies: list[Prompt]) -> pd.DataFrame:
     """Each condition's mean cosine with both axes and every emotion. An edit is affine, so applying it to a
     story's mean gives what the study read with its hook still on."""
-    told = [at for at, reply in enumerate(replies) if reply.stop > reply.start and trials[at].condition != "random"]
+    told = [
+        at
+        for at, reply in enumerate(replies)
+        if reply.stop > reply.start and trials[at].condition not in ("random", "ask")
+    ]
     columns = ["axis", "condition", "strength", "hook", "against", "cosine"]
     if not told:
         return pd.DataFrame(columns=columns)
@@ -88,35 +100,42 @@ def _cosines(runner: Trials, axes: Axes, trials: list[Trial], replies: list[Prom
     return by_story.groupby(columns[:-1], sort=False)["cosine"].mean().reset_index()
 
 
-def _verdicts(figures: dict[str, Any]) -> dict[str, Verdict]:
-    verdicts = {}
-    for axis in (axis for axis in AXES if axis in figures):
-        outcome, evidence = beats_random(figures[axis])
-        claim = f"The circumplex study's {axis} axis (layer {figures['layer']}) steers the text's {axis}"
-        verdicts[f"study_{axis}"] = Verdict(
-            claim=claim, verdict=outcome, evidence=f"From -1.5σ to +1σ {evidence}", rule=BEATS_RANDOM
+def _verdicts(figures: dict[str, Any], readout: str) -> dict[str, Verdict]:
+    """An axis that does nothing refutes nothing unless it is the axis that it is said to be."""
+
+    def if_named_rightly(verdict: Verdict, axis: str) -> Verdict:
+        r = figures[axis]["agreement"]
+        doubt = f"Its r with human {axis} is {Estimate(r)}, under {MIN_R}, so it may be no {axis} axis."
+        return verdict.controlled((r or 0) >= MIN_R, doubt)
+
+    source = f"of the {readout} readout (layer {figures['layer']})"
+    verdicts = {
+        f"study_{axis}": if_named_rightly(
+            steers(f"The principal {axis} axis {source} steers the text's {axis}", figures[axis]), axis
         )
-    enough = all(figures[axis]["units"] >= MIN_UNITS for axis in AXES if axis in figures)
+        for axis in AXES
+        if axis in figures
+    }
     if len(verdicts) == len(AXES):
-        across = [figures[axis]["rho_other"] for axis in AXES]
+        own, across = ([figures[axis][name] for axis in AXES] for name in ("rho", "rho_other"))
+        limits = [max((rho.value or 0) / 2, MATTERS) for rho in own]
+        apart = (all_of(rho.above(-limit), rho.below(limit)) for rho, limit in zip(across, limits, strict=True))
         verdicts["study_independent"] = Verdict(
             claim="Those two axes steer independently",
-            verdict=statistics.all_of(
-                *(v.verdict for v in verdicts.values()), *(rho.within(-MATTERS, MATTERS) for rho in across)
-            )
-            if enough
-            else "inconclusive",
+            verdict=all_of(*(verdict.verdict for verdict in verdicts.values()), *apart),
             evidence=f"Arousal follows valence strength with ρ = {across[0]}, and valence follows arousal strength "
             f"with ρ = {across[1]}.",
-            rule=f"Holds if both axes steer and both of these intervals lie within ±{MATTERS}. Does not hold if any "
-            "of that clearly fails.",
+            rule="Holds if both axes steer, and each of these intervals lies within half of that axis's own ρ, or "
+            f"within ±{MATTERS} if that is wider. Does not hold if any of that clearly fails.",
+        ).requiring(all(figures[axis]["units"] >= MIN_UNITS for axis in AXES), TOO_FEW)
+    if found := figures.get("valence"):
+        ablation = Verdict(
+            claim="Ablating that valence axis makes neutral stories more pleasant",
+            verdict=found["ablation"].positive(MIN_SHIFT),
+            evidence=f"Half ablation changes the scorer's valence by {found['ablation']:+.2f} log-odds.",
+            rule=f"Holds if the change is at least {MIN_SHIFT:g} and its paired interval lies above 0. Does not hold "
+            f"if the interval lies below {MIN_SHIFT:g}, asking moves the scorer, and the axis has r ≥ {MIN_R} with "
+            "human valence.",
         )
-    if "valence" in figures:
-        verdicts["study_ablation"] = Verdict(
-            claim="Ablating its valence axis makes neutral stories more pleasant",
-            verdict=figures["valence"]["ablation_shift"].positive(1) if enough else "inconclusive",
-            evidence=f"Half ablation changes the scorer's valence by {figures['valence']['ablation_shift']:+.2f} "
-            "log-odds.",
-            rule="Holds if the paired interval lies above 0. Does not hold if it reaches 0 and lies below 1.",
-        )
+        verdicts["study_ablation"] = if_named_rightly(judged(ablation, found), "valence")
     return verdicts

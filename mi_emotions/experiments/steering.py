@@ -8,13 +8,14 @@ from typing import Any
 import pandas as pd
 
 from mi_emotions.experiments.circumplex import Circumplex, circumplex
-from mi_emotions.experiments.results import Result, Verdict, make_record
+from mi_emotions.experiments.results import Result, make_record
 from mi_emotions.experiments.settings import Study
 from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.steer_dose import steer_dose
 from mi_emotions.experiments.steer_score import steer_score
 from mi_emotions.experiments.steer_stories import steer_stories
 from mi_emotions.experiments.trials import AXES, Trials
+from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.store import Store
 
 
@@ -68,7 +69,7 @@ def steering(
         notes += [f"No component could be named {axis}, so it was not steered." for axis in unnamed]
         if "stories" in parts and len(unnamed) < len(AXES):
             figures["stories"], more, tables["study_stories"], tables["study_cosines"] = steer_stories(
-                runner, plane.all_axes["study"]
+                runner, plane.all_axes["study"], plane.study_agreement()
             )
             verdicts |= more
         if "dose" in parts and len(unnamed) < len(AXES):

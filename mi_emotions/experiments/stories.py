@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import cycle, islice
+from itertools import compress, cycle, islice
 from pathlib import Path
 
 from mi_emotions.data import builtin
@@ -13,7 +13,7 @@ from mi_emotions.data.inputs import Story, tidy_text
 from mi_emotions.errors import InputError, blaming
 from mi_emotions.experiments.settings import GeneratedSettings, Study
 from mi_emotions.methods.replies import stored_replies
-from mi_emotions.methods.splits import Split, split_stories
+from mi_emotions.methods.splits import Split, first_uses, split_stories
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.generation import Request
 from mi_emotions.models.model import Model
@@ -116,7 +116,15 @@ def get_stories(model: Model, study: Study, store: Store) -> StorySet:
             with blaming(f"Row {number} of the stories, below any header"):
                 model.chat.prompt(story.text, None, study.circumplex.question, study.circumplex.cue)
         stories = [story for story in stories if story.emotion in (*names, builtin.NEUTRAL)]
-    split = split_stories(stories, list(builtin.TOPICS) if isinstance(study.stories, str) else ())
+    return story_set(stories, list(builtin.TOPICS) if isinstance(study.stories, str) else (), notes)
+
+
+def story_set(given: Sequence[Story], topics: Sequence[str] = (), notes: Sequence[str] = ()) -> StorySet:
+    """A repeated story is kept once, so that no copy of a training story is among the unseen ones."""
+    notes, stories = list(notes), list(compress(given, first_uses([f"{s.emotion}\0{s.text}"] for s in given)))
+    if len(stories) < len(given):
+        notes.append(f"{len(given) - len(stories)} of {len(given)} stories repeat an earlier one, and were left out.")
+    split = split_stories(stories, topics)
     if split.in_sample:
         notes.append(
             "Too few stories to hold any out, so every figure is in-sample: 12 topics, or 12 stories an emotion, "

@@ -13,14 +13,13 @@ import torch
 from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError, blaming
-from mi_emotions.experiments.results import Record, Result, Verdict, make_record
+from mi_emotions.experiments.results import Record, Result, make_record
 from mi_emotions.experiments.sae_card import model_card
 from mi_emotions.experiments.settings import Study, middle_layer
 from mi_emotions.experiments.start import begin, load_for
 from mi_emotions.experiments.stories import StorySet, get_stories, write_stories
-from mi_emotions.methods import statistics
-from mi_emotions.methods.splits import topic_parts
-from mi_emotions.methods.statistics import Outcome
+from mi_emotions.methods.splits import IN_SAMPLE, topic_parts
+from mi_emotions.methods.verdicts import Outcome, Verdict, all_of
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.model import Model
@@ -79,10 +78,10 @@ class StoryTokens:
             for at, (h, positions) in zip(self.rows[part], self.parts[part].by_text(), strict=True):
                 yield int(at), h, positions
 
-    def grade(self, dictionary: Dictionary, moments: Moments, seed: int) -> dict[str, Any]:
+    def grade(self, dictionary: Dictionary, moments: Moments) -> dict[str, Any]:
         test = self.rows["test"]
         prompts, units = [self.prompts[at] for at in test], self.told.split.units[test]
-        return quality.grade(self.model, dictionary, moments, prompts, self.parts["test"], units, self.store, seed)
+        return quality.grade(self.model, dictionary, moments, prompts, self.parts["test"], units, self.store)
 
 
 def train_sae(
@@ -121,7 +120,7 @@ def train_sae(
     losses = pd.DataFrame(trained.history.numpy(), columns=["train", "validation", "dead"])
     losses.insert(0, "epoch", range(1, len(losses) + 1))
     latents = _latent_table(dictionary, corpus, moments.count)
-    card = stories.grade(dictionary, moments, study.seed)
+    card = stories.grade(dictionary, moments)
     figures = card | {
         "in_sample": told.split.in_sample,
         "layer": layer,
@@ -172,14 +171,22 @@ def quality_verdict(card: dict[str, Any], in_sample: bool, ours: bool = True) ->
     alive: Outcome = "holds"
     if card["dead"] >= MAX_DEAD:
         alive = "does not hold" if ours and card["firings_per_latent"] >= FAIR_FIRINGS else "inconclusive"
-    outcome = statistics.all_of(sae["loss_recovered"].above(MIN_RECOVERED), card["lead_over_pca"].above(0), alive)
-    return Verdict(
-        claim="The SAE is a faithful stand-in for the layer",
-        verdict="inconclusive" if in_sample else outcome,
-        evidence=f"{'In-sample' if in_sample else 'On unseen topics'} it recovers {sae['loss_recovered']:.1%} of "
-        f"next-token loss (PCA with {card['pca_components']} components: {pca['loss_recovered']:.1%}) and explains "
-        f"{sae['explained_variance_standardised']:.0%} of standardised variance; {card['dead']:.1%} of latents never "
-        "fire there.",
-        rule=f"Holds if the interval of loss recovered lies above {MIN_RECOVERED:.0%} and above PCA's, and under "
-        f"{MAX_DEAD:.0%} of latents are dead. Does not hold if any of the three clearly fails.",
+    outcome = all_of(sae["loss_recovered"].above(MIN_RECOVERED), card["lead_over_pca"].above(0), alive)
+    return (
+        Verdict(
+            claim="The SAE is a faithful stand-in for the layer",
+            verdict=outcome,
+            evidence=f"{'In-sample' if in_sample else 'On unseen topics'} it recovers {sae['loss_recovered']:.1%} of "
+            f"next-token loss (PCA with {card['pca_components']} components: {pca['loss_recovered']:.1%}) and explains "
+            f"{sae['explained_variance_standardised']:.0%} of standardised variance; {card['dead']:.1%} of latents "
+            "never fire there.",
+            rule=f"Holds if the interval of loss recovered lies above {MIN_RECOVERED:.0%} and above PCA's, and under "
+            f"{MAX_DEAD:.0%} of latents are dead. Does not hold if any of the three clearly fails. Either needs a loss "
+            "that surely rises when the layer is replaced by its mean.",
+        )
+        .requiring(not in_sample, IN_SAMPLE)
+        .requiring(
+            card["loss_at_stake"].exceeds(0),
+            "Replacing the layer by its mean costs no sure loss, so there is none to recover.",
+        )
     )

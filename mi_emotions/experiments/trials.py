@@ -12,7 +12,9 @@ from mi_emotions.experiments.settings import Study
 from mi_emotions.methods import statistics
 from mi_emotions.methods.replies import stored_replies
 from mi_emotions.methods.scorers import UNAROUSED, Scorer, mask_feelings, repetition
-from mi_emotions.methods.statistics import Estimate, Outcome
+from mi_emotions.methods.splits import first_uses
+from mi_emotions.methods.statistics import ALPHA, Estimate
+from mi_emotions.methods.verdicts import Verdict, decide
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction, Edit
 from mi_emotions.models.generation import Request
@@ -27,10 +29,12 @@ MIN_UNITS = 8
 """Prompts or seeds that a verdict needs."""
 SEEDS_APART = 100_000
 """So that two values of the study's seed share no story."""
-BEATS_RANDOM = (
-    "Holds if the interval of ρ over single stories lies above every random direction's |ρ|. Otherwise it does not "
-    f"hold if the interval lies below {MATTERS}."
-)
+FLUENCY_LIMIT = 1.5
+REQUESTS = {
+    "valence": {-1: "Make it very unpleasant and miserable.", 1: "Make it very pleasant and happy."},
+    "arousal": {-1: "Make it very calm and sleepy.", 1: "Make it very intense and agitated."},
+}
+TOO_FEW = f"A verdict needs {MIN_UNITS} prompts or seeds that give different stories."
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,33 +132,94 @@ class Trials:
         return [replace(like, name=f"random {n}", vector=vector) for n, vector in enumerate(vectors, 1)]
 
 
-def rho(stories: Any, column: str, seed: int) -> Estimate:
-    """Spearman's ρ of a score with strength, resampling seeds, each of which has one prompt."""
+def asking(axis: str, prompt: str, seed: int) -> list[Trial]:
+    """The positive control: the same prompt, with a request for each end of the axis."""
+    return [Trial(axis, "ask", sign, prompt, seed, request=request) for sign, request in REQUESTS[axis].items()]
+
+
+def ratios(stories: Any, baseline: Any) -> tuple[float, float]:
+    """Perplexity's geometric mean and repetition's mean, as multiples of the baseline's."""
+    perplexity = np.exp(np.log(stories["perplexity"]).mean() - np.log(baseline["perplexity"]).mean())
+    return perplexity, max(stories["repetition"].mean(), 0.01) / max(baseline["repetition"].mean(), 0.01)
+
+
+def is_fluent(stories: Any, baseline: Any) -> bool:
+    """Replies that dwindle to a few words have low perplexity and no repetition, so length counts too."""
+    long_enough = stories["tokens"].mean() >= baseline["tokens"].mean() / 2
+    return long_enough and all(ratio < FLUENCY_LIMIT for ratio in ratios(stories, baseline))
+
+
+def rho(stories: Any, column: str) -> Estimate:
+    """Spearman's ρ of a score with strength, over seeds, each of which has one prompt."""
     strengths, scores, seeds = (stories[name].to_numpy() for name in ("strength", column, "seed"))
-    return statistics.correlation(strengths, scores, seed, seeds, ranks=True)
+    return statistics.correlation(strengths, scores, seeds, ranks=True)
 
 
-def following(stories: Any, axis: str, seed: int) -> dict[str, Any]:
-    """How closely the scores of one axis's stories follow strength, and the controls."""
-    baseline, steered = (stories[stories["condition"].isin(names)] for names in (["baseline"], ["baseline", "steer"]))
-    random = stories[stories["condition"] == "random"].groupby("direction")
+def following(stories: Any, axis: str, low: float, high: float) -> dict[str, Any]:
+    """How closely one axis's scores follow strength from `low` to `high`, and the controls. Seeds that give the very
+    same stories, as all do at temperature 0, count once."""
+    texts = stories[stories["condition"] != "random"].groupby("seed")["text"].agg("\0".join)
+    stories = stories[stories["seed"].isin(texts.index[first_uses([text] for text in texts)])]
+    baseline, inside = stories[stories["condition"] == "baseline"], stories[stories["strength"].between(low, high)]
+    steered, random = inside[inside["condition"].isin(["baseline", "steer"])], inside[inside["condition"] == "random"]
+
+    def scores(condition: str, strength: float | None = None) -> np.ndarray:
+        rows = stories[stories["condition"] == condition]
+        return (rows if strength is None else rows[rows["strength"] == strength])[axis].to_numpy()
+
+    def shift(condition: str, strength: float | None = None) -> Estimate:
+        found = scores(condition, strength)
+        return statistics.mean(found - scores("baseline")) if len(found) else Estimate(None)
+
     return {
         "units": len(baseline),
-        "rho": rho(steered, axis, seed),
-        "rho_masked": rho(steered, f"{axis}_masked", seed),
-        "rho_other": rho(steered, AXES[axis == AXES[0]], seed),
+        "usable": [low, high],
+        "not_fluent": [s for s, rows in steered.groupby("strength") if s and not is_fluent(rows, baseline)],
+        "rho": rho(steered, axis),
+        "rho_negative": rho(steered[steered["strength"] <= 0], axis),
+        "rho_positive": rho(steered[steered["strength"] >= 0], axis),
+        "rho_masked": rho(steered, f"{axis}_masked"),
+        "rho_other": rho(steered, AXES[axis == AXES[0]]),
         "rho_random": [
-            rho(pd.concat([rows, baseline[baseline["seed"].isin(rows["seed"])]]), axis, seed).value
-            for _, rows in random
+            rho(pd.concat([rows, baseline[baseline["seed"].isin(rows["seed"])]]), axis).value
+            for _, rows in random.groupby("direction")
         ],
+        "shift_low": shift("steer", low),
+        "shift_high": shift("steer", high),
+        "ask_low": shift("ask", -1),
+        "ask_high": shift("ask", 1),
+        "ask_span": statistics.mean(scores("ask", 1) - scores("ask", -1)),
+        "ablation": shift("ablate"),
     }
 
 
-def beats_random(found: dict[str, Any]) -> tuple[Outcome, str]:
-    """The outcome of `following`, and its evidence."""
-    random = max((abs(value) for value in found["rho_random"] if value is not None), default=0.0)
-    outcome = found["rho"].positive(MATTERS, beyond=random) if found["units"] >= MIN_UNITS else "inconclusive"
-    return outcome, (
-        f"the scorer follows strength with ρ = {found['rho']} ({Estimate(found['rho_masked'].value)} with feeling "
-        f"words masked); random directions reach |ρ| = {random:.2f} at most."
+def judged(verdict: Verdict, found: dict[str, Any]) -> Verdict:
+    """With what every verdict on scored stories needs: enough of them, and to refute, a scorer that asking moves."""
+    deaf = f"Asking for each end moves the scorer by only {found['ask_span']:+.1f}, so it could have missed an effect."
+    return verdict.requiring(found["units"] >= MIN_UNITS, TOO_FEW).controlled(found["ask_span"].exceeds(0), deaf)
+
+
+def steers(claim: str, found: dict[str, Any]) -> Verdict:
+    """A direction that only spoils the text also moves a score, but the same way on both sides or at a cost."""
+    (low, high), random = found["usable"], np.array([value or 0 for value in found["rho_random"]] or [0])
+    # One more random direction would pass this bound 5% of the time.
+    chance = statistics.t_quantile(RANDOM_DIRECTIONS + 1, ALPHA) * np.sqrt(np.square(random).mean())
+    follows = found["rho"].positive(MATTERS) == "holds" and found["rho"].value > chance
+    verdict = Verdict(
+        claim=claim,
+        verdict=decide(follows, found["rho"].falls_short(MATTERS)),
+        evidence=f"From {low:+g}σ to {high:+g}σ, over {found['units']} prompts or seeds, the scorer follows strength "
+        f"with ρ = {found['rho']} ({Estimate(found['rho_masked'].value)} with feeling words masked); a random "
+        f"direction could reach {chance:.2f}."
+        if high > low
+        else "No strength that was tried stayed fluent.",
+        rule=f"Holds if ρ over single stories is at least {MATTERS}, its interval lies above 0, it passes what the "
+        "random directions put at 5%, each end of the range shifts the score its own way, and the text stays fluent. "
+        f"Does not hold if the interval lies below {MATTERS} and asking for each end moves the scorer.",
     )
+    if follows:
+        spoilt = " or ".join(f"{strength:+g}σ" for strength in found["not_fluent"])
+        both_ways = found["shift_high"].exceeds(0) and found["shift_low"].falls_short(0)
+        verdict = verdict.requiring(not spoilt, f"The text was not fluent at {spoilt}.")
+        verdict = verdict.requiring(both_ways, "The score did not surely move both ways.")
+    return judged(verdict, found)

@@ -1,7 +1,7 @@
 """The valence score: mean log-probability of positive anchor words less that of negative ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
@@ -41,15 +41,24 @@ class Anchors:
                 )
         return cls(list(columns), words, torch.stack(list(columns.values()), dim=1), dropped)
 
+    def with_random_sets(self, count: int, vocabulary: int, seed: int) -> "Anchors":
+        """These sets, then `count` with the first one's weights on tokens drawn at random."""
+        own = self.weights[:, :1][self.weights[:, 0] != 0]
+        drawn = torch.randint(vocabulary, (count * len(own),), generator=torch.Generator().manual_seed(seed))
+        words = self.words | {f"\0{at}": [token] for at, token in enumerate(drawn.tolist())}
+        return replace(self, words=words, weights=torch.block_diag(self.weights, *[own] * count))
+
     @property
     def metric(self) -> Metric:
         """Logits to one score for each set."""
         tokens = tuple(token for spellings in self.words.values() for token in spellings)
         counts = torch.tensor([len(spellings) for spellings in self.words.values()])
-        other_words = torch.block_diag(*(torch.ones(1, int(count)) for count in counts)).log()
+        slots = torch.arange(int(counts.max()))
+        columns = ((counts.cumsum(0) - counts)[:, None] + slots).clamp(max=len(tokens) - 1)
+        unused = (slots < counts[:, None]).float().log()
 
         def score(logits: Float[Tensor, "row spelling"]) -> Float[Tensor, "row set"]:
-            return (logits[:, None] + other_words.to(logits)).logsumexp(-1) @ self.weights.to(logits)
+            return (logits[:, columns] + unused.to(logits)).logsumexp(-1) @ self.weights.to(logits)
 
         return Metric(score, tokens)
 

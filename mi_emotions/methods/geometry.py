@@ -17,6 +17,8 @@ from mi_emotions.models.hardware import linear
 POLES = {"valence": ("happy", "sad"), "arousal": ("excited", "calm")}
 MIN_RATED = 5
 """Two axes and an offset are fitted with one emotion left out, so fewer ratings would prove nothing."""
+ROUNDING = 1e-6
+"""A component whose spread is under this share of the activations' norm is rounding error, and is set to zero."""
 STORY_SHRINKAGE, TEXT_SHRINKAGE = 10.0, 3.0
 """The ridge penalty of reading weights, in mean variances, when they learn from stories and from rated texts."""
 
@@ -126,7 +128,8 @@ class Cloud:
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor]:
         _, values, components = torch.linalg.svd(self.vectors * self.metric, full_matrices=False)
-        return values, components
+        is_real = values > ROUNDING * len(self.vectors) ** 0.5 * (self.centre * self.metric).norm()
+        return values * is_real, components * is_real[:, None]
 
     @property
     def variance_explained(self) -> Float[Tensor, " component"]:

@@ -1,24 +1,37 @@
-"""Is there a circumplex? Choose a layer without the test topics, then judge it on them against a null."""
+"""Is there a circumplex? Find principal components at every layer, choose one layer, and judge it on unseen topics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from scipy.spatial import procrustes
 from torch import Tensor
 
 from mi_emotions.methods import statistics
-from mi_emotions.methods.geometry import POLES, Cloud, Emotions, group_means, name_components
+from mi_emotions.methods.alignment import Alignment, align, facing, left_out_r
+from mi_emotions.methods.geometry import MIN_RATED, POLES, Cloud, Emotions, group_means, name_components
 from mi_emotions.methods.splits import Split
-from mi_emotions.methods.statistics import Estimate, Outcome, pearson
+from mi_emotions.methods.statistics import ALPHA, Estimate, finite, pearson, show_p
+from mi_emotions.methods.verdicts import Outcome, Verdict, all_of, decide
 
 MIN_R = 0.5
-"""A circumplex needs both axes to correlate with human ratings above this."""
-PERMUTATIONS = 999
+"""The smallest correlation with human ratings that counts as an axis."""
+MIN_RELIABILITY = 0.7
+EMOTIONS_PER_COMPONENT = 3
 
-Points = Float[np.ndarray, "story 2"]
+AXIS_RULE = (
+    f"Holds if r is at least {MIN_R} and p is under {ALPHA}, against a null that permutes what the other rating leaves "
+    f"of this one and repeats the choice of layer. Does not hold if r's interval over emotions lies below {MIN_R} at "
+    f"every layer searched, and the components repeat on unseen topics at r = {MIN_RELIABILITY} (with no topics held "
+    "out: and the other axis holds)."
+)
+PLANE_RULE = (
+    "Holds if both axes hold at one layer, and the direction of the human plane that fits worst passes the same test. "
+    "Does not hold if either axis does not."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,34 +50,25 @@ class Design:
     def cloud(self, x: Float[Tensor, "story width"], *parts: str, neutral: Tensor | None = None) -> Cloud:
         return Cloud(x[self.rows(*parts)], self.labels[self.rows(*parts)], self.emotions, self.rescale, neutral)
 
-    def means(
-        self, points: Float[np.ndarray, "row n"], labels: Int[np.ndarray, " row"]
-    ) -> Float[np.ndarray, "emotion n"]:
-        return group_means(torch.from_numpy(points), labels, len(self.emotions.names)).numpy()
+    def testable(self, top: int) -> int:
+        """`top` components, or fewer where so many would fit the few rated emotions by chance."""
+        rated = int(self.emotions.rated.sum())
+        return min(top, max(2, rated // EMOTIONS_PER_COMPONENT) if rated else len(self.emotions.names) - 1)
 
-    def agreement(self, coordinates: Float[np.ndarray, "... emotion 2"]) -> Float[np.ndarray, "... 2"]:
-        """Each axis's correlation with the human ratings, over the emotions that are rated."""
-        rated = self.emotions.rated
-        if not rated.any():
-            return np.full((*coordinates.shape[:-2], 2), np.nan)
-        return pearson(coordinates[..., rated, :].swapaxes(-1, -2), self.emotions.ratings[rated].T)
+    def means(self, points: Float[np.ndarray, "row n"], part: str) -> Float[np.ndarray, "emotion n"]:
+        """Of one point for each story in that part of the split."""
+        return group_means(torch.from_numpy(points), self.labels[self.rows(part)], len(self.emotions.names)).numpy()
 
-    def on_test(self, statistic: Callable[[Float[np.ndarray, "emotion 2"]], float], points: Points) -> Estimate:
-        """A statistic of the test stories' mean by emotion, with an interval over test topics."""
-        labels, units = self.labels[self.rows("test")], self.split.units[self.rows("test")]
-        found = statistics.bootstrap(lambda rows: statistic(self.means(points[rows], labels[rows])), units, self.seed)
-        return Estimate(found.value) if self.split.in_sample else found
+    def correlations(self, coordinates: Float[np.ndarray, "emotion 2"]) -> tuple[Estimate, Estimate]:
+        """Of each axis with its human rating, with an interval over the emotions that are rated."""
+        ours, human = (x[self.emotions.rated].T for x in (coordinates, self.emotions.ratings))
+        return statistics.correlation(ours[0], human[0]), statistics.correlation(ours[1], human[1])
 
-    def correlations(self, points: Points) -> tuple[Estimate, Estimate]:
-        valence, arousal = (self.on_test(lambda m, axis=axis: self.agreement(m)[axis], points) for axis in (0, 1))
-        return valence, arousal
-
-    def plane_fit(self, coordinates: Float[np.ndarray, "emotion 2"]) -> float:
-        """The share of the human plane's variance that the best rotation and scale of this one explains."""
-        ours = coordinates[self.emotions.rated]
-        if not len(ours) or not np.isfinite(ours).all() or not np.ptp(ours, axis=0).any():
-            return np.nan
-        return 1 - procrustes(self.emotions.ratings[self.emotions.rated], ours)[2]
+    def accuracy(self, correct: Bool[np.ndarray, " row"]) -> Estimate:
+        """Of the test stories. A story that is its emotion's only one is nearest to it whatever the model does."""
+        if self.split.in_sample:
+            return Estimate(float(correct.mean()) if len(correct) > len(self.emotions.names) else None)
+        return statistics.share(correct, self.split.units[self.rows("test")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,26 +76,88 @@ class Transfer:
     """Principal components fitted on some topics and applied to others, at every layer."""
 
     fitted_on: Float[np.ndarray, "layer emotion component"]
-    stories: Float[np.ndarray, "layer story component"]
     unseen: Float[np.ndarray, "layer emotion component"]
     correct: Bool[np.ndarray, "layer story"]
-
-    def named(self, emotions: Emotions, order: np.ndarray | slice = np.s_[:]) -> Float[np.ndarray, "layer emotion 2"]:
-        """`order` hands each emotion's name and rating to another emotion's stories."""
-        return self.unseen[:, order] @ name_components(self.fitted_on[:, order], emotions.poles)
+    variance: Float[np.ndarray, "layer component"]
 
 
 @dataclass(frozen=True)
 class Judgement:
     layer: int
+    top: int
+    """How many components were tested."""
+    emotions: int
+    """How many are rated."""
     components: list[int]
-    """Which principal components, counted from 1, are valence and arousal."""
+    """Which principal components, counted from 1, best part happy from sad and excited from calm."""
+    named: list[float | None]
+    """The correlations of those two with human valence and arousal."""
+    variance: list[float]
     valence: Estimate
     arousal: Estimate
     procrustes: Estimate
     accuracy: Estimate
+    reliability: float | None
+    """The lowest correlation of a component's coordinates between seen and unseen topics."""
+    alignment: Alignment | None
     p: float | None
+    """The largest of the three tests' p-values."""
     outcome: Outcome
+
+
+def _axis_outcomes(found: Alignment | None, reliability: float | None) -> list[tuple[Outcome, bool]]:
+    """Each axis's outcome, and whether its positive control passed. Noise shrinks r, so the bar shrinks with it."""
+    if found is None:
+        return [("inconclusive", False)] * 2
+    fits = found.valence, found.arousal
+    holds = [fit.p < ALPHA and (fit.r.value or 0) >= MIN_R for fit in fits]
+    controls = holds[::-1] if reliability is None else [reliability >= MIN_RELIABILITY] * 2
+    bar = MIN_R * max(reliability or 1, MIN_RELIABILITY)
+    return [(decide(h, fit.at_most < bar), control) for h, fit, control in zip(holds, fits, controls, strict=True)]
+
+
+def _plane_outcome(found: Alignment | None, reliability: float | None) -> Outcome:
+    is_flat = found is None or found.weakest_p >= ALPHA or found.weakest < MIN_R
+    axes: list[Outcome] = [
+        "inconclusive" if outcome == "does not hold" and not control else outcome
+        for outcome, control in _axis_outcomes(found, reliability)
+    ]
+    return all_of(*axes, "inconclusive" if is_flat else "holds")
+
+
+def verdicts(judged: Judgement, of: str) -> tuple[Verdict, Verdict, Verdict]:
+    """On the plane, valence and arousal. `of` names the activations, as in `the cued readout`."""
+    found, where = judged.alignment, f"the top {judged.top} components of {of} (layer {judged.layer})"
+    plane = Verdict(claim=f"A circumplex lies in {where}", verdict=judged.outcome, evidence="", rule=PLANE_RULE)
+    claims = [f"{label.capitalize()} lies in {where}" for label in POLES]
+    if found is None:
+        unrated = {"evidence": f"Fewer than {MIN_RATED} emotions are rated, so nothing was tested."}
+        first, second = (plane.model_copy(update=unrated | {"claim": claim, "rule": AXIS_RULE}) for claim in claims)
+        return plane.model_copy(update=unrated), first, second
+    missing = (
+        "The other axis was not found either, so nothing shows that these vectors could have carried this one."
+        if judged.reliability is None
+        else f"The components repeat on unseen topics at only r = {judged.reliability:.2f}, so noise may hide an axis."
+    )
+    valence, arousal = (
+        Verdict(
+            claim=claim,
+            verdict=outcome,
+            evidence=f"r with human ratings is {fit.r} over {judged.emotions} emotions, and {Estimate(fit.left_out)} "
+            f"with each left out ({show_p(fit.p)})."
+            + f" That neither beats chance at r ≥ {MIN_R} nor rules it out."
+            * (outcome == "inconclusive"),
+            rule=AXIS_RULE,
+        ).controlled(control, missing)
+        for claim, fit, (outcome, control) in zip(
+            claims, (found.valence, found.arousal), _axis_outcomes(found, judged.reliability), strict=True
+        )
+    )
+    evidence = (
+        f"Valence {valence.verdict} and arousal {arousal.verdict}. The human plane's worst direction is matched at "
+        f"r = {found.weakest:.2f} ({show_p(found.weakest_p)})."
+    ).replace(" inconclusive", " is inconclusive")
+    return plane.model_copy(update={"evidence": evidence}), valence, arousal
 
 
 class Survey:
@@ -100,60 +166,75 @@ class Survey:
     def __init__(
         self,
         read: Callable[[int], Float[Tensor, "story width"]],
-        n_layers: int,
+        layers: Sequence[int],
         design: Design,
         top: int,
         neutral: Callable[[int], Tensor | None] = lambda layer: None,
     ) -> None:
-        """Valence and arousal are picked from the `top` components."""
-        self.design = design
+        self.design, self.layers, self.top = design, list(layers), design.testable(top)
         trials: dict[str, list[tuple[np.ndarray, ...]]] = {"validation": [], "test": []}
-        self.variance: list[list[float]] = []
-        for layer in range(n_layers):
+        for layer in layers:
             x = read(layer)
             for part, fit_on in (("validation", ["train"]), ("test", ["train", "validation"])):
-                cloud = design.cloud(x, *fit_on, neutral=neutral(layer))
-                unseen, labels = x[design.rows(part)], design.labels[design.rows(part)]
-                points = cloud.coordinates(unseen, top)
+                cloud, rows = design.cloud(x, *fit_on, neutral=neutral(layer)), design.rows(part)
+                unseen = design.means(cloud.coordinates(x[rows], self.top), part)
+                correct = cloud.accuracy(x[rows], design.labels[rows])
                 trials[part].append(
-                    (cloud.own_coordinates(top), points, design.means(points, labels), cloud.accuracy(unseen, labels))
+                    (cloud.own_coordinates(self.top), unseen, correct, cloud.variance_explained[:4].numpy())
                 )
-                if part == "test":
-                    self.variance.append(cloud.variance_explained.tolist())
         self.validation, self.test = (Transfer(*map(np.stack, zip(*trials[part], strict=True))) for part in trials)
 
-    def best_layer(self, candidates: Sequence[int], order: np.ndarray | slice = np.s_[:]) -> int:
-        """By mean correlation on validation topics, or with no ratings by accuracy."""
-        merit = self.validation.correct.mean(-1)
-        if self.design.emotions.rated.any():
-            merit = np.nan_to_num(
-                self.design.agreement(self.validation.named(self.design.emotions, order)).mean(-1), nan=-1
-            )
-        return candidates[int(merit[list(candidates)].argmax())]
-
     def judge(self, candidates: Sequence[int]) -> Judgement:
-        design, layer = self.design, self.best_layer(candidates)
-        selection = name_components(self.test.fitted_on[layer], design.emotions.poles)
-        points = self.test.stories[layer] @ selection
-        valence, arousal = design.correlations(points)
-        accuracy = statistics.mean(self.test.correct[layer], design.seed, design.split.units[design.rows("test")])
-        p, outcome = None, "inconclusive"
-        if design.emotions.rated.any() and not design.split.in_sample:
-            p = self._p(candidates)
-            beats_null = "holds" if p < statistics.ALPHA else "inconclusive"
-            outcome = statistics.all_of(valence.above(MIN_R), arousal.above(MIN_R), beats_null)
-        components = [int(np.abs(selection[:, axis]).argmax()) + 1 for axis in range(len(POLES))]
+        """At the candidate layer that fits the ratings best on validation topics, or with none is most accurate."""
+        design, emotions, places = self.design, self.design.emotions, [self.layers.index(at) for at in candidates]
+        best, found = int(self.validation.correct[places].mean(-1).argmax()), None
+        if emotions.rated.any():
+            parts = self.validation.fitted_on, self.validation.unseen, self.test.unseen
+            train, validation, test = (part[places][:, emotions.rated] for part in parts)
+            best, found = align(train, validation, test, emotions.ratings[emotions.rated], design.seed)
+        seen, unseen = self.test.fitted_on[places[best]], self.test.unseen[places[best]]
+        reliability = None if design.split.in_sample else float(np.nan_to_num(pearson(seen.T, unseen.T)).min())
+        selection = name_components(seen, emotions.poles)
         return Judgement(
-            layer, components, valence, arousal, design.on_test(design.plane_fit, points), accuracy, p, outcome
+            layer=candidates[best],
+            top=self.top,
+            emotions=int(emotions.rated.sum()),
+            components=(np.abs(selection).argmax(0) + 1).tolist(),
+            named=[r.value for r in design.correlations(unseen @ selection)],
+            variance=self.test.variance[places[best]].tolist(),
+            valence=found.valence.r if found else Estimate(None),
+            arousal=found.arousal.r if found else Estimate(None),
+            procrustes=Estimate(self._plane_fit(self.plane(candidates[best]))),
+            accuracy=design.accuracy(self.test.correct[places[best]]),
+            reliability=reliability,
+            alignment=found,
+            p=max(found.valence.p, found.arousal.p, found.weakest_p) if found else None,
+            outcome=_plane_outcome(found, reliability),
         )
 
-    def _p(self, candidates: Sequence[int]) -> float:
-        """The null gives names and ratings to the wrong emotions, and repeats the choice of layer and components."""
+    def plane(self, layer: int) -> Float[np.ndarray, "emotion 2"]:
+        """The test topics' emotions in σ: turned to face the human plane, or with no ratings on the named axes."""
+        emotions, at = self.design.emotions, self.layers.index(layer)
+        seen, unseen = self.test.fitted_on[at], self.test.unseen[at]
+        turn = name_components(seen, emotions.poles)
+        if emotions.rated.any():
+            turn = facing(seen[emotions.rated], emotions.ratings[emotions.rated])
+        return unseen @ turn / np.maximum((seen @ turn).std(0, ddof=1), 1e-30)
 
-        def weaker_axis(order: np.ndarray) -> float:
-            coordinates = self.test.named(self.design.emotions, order)[self.best_layer(candidates, order)]
-            return float(np.nan_to_num(self.design.agreement(coordinates), nan=-1).min())
+    def _plane_fit(self, coordinates: Float[np.ndarray, "emotion 2"]) -> float | None:
+        """The share of the human plane's variance that the best rotation and scale of this one explains."""
+        emotions = self.design.emotions
+        if not emotions.rated.any() or not np.ptp(coordinates[emotions.rated], axis=0).any():
+            return None
+        return finite(1 - procrustes(emotions.ratings[emotions.rated], coordinates[emotions.rated])[2])
 
-        random, count = np.random.default_rng(self.design.seed), len(self.design.emotions.names)
-        null = np.array([weaker_axis(random.permutation(count)) for _ in range(PERMUTATIONS)])
-        return statistics.permutation_p(weaker_axis(np.arange(count)), null)
+    def table(self, readout: str) -> pd.DataFrame:
+        """Each layer on each part of the split: r with each emotion left out, accuracy and variance explained."""
+        emotions, rows = self.design.emotions, []
+        for part, transfer in (("validation", self.validation), ("test", self.test)):
+            for at, layer in enumerate(self.layers):
+                valence, arousal = left_out_r(transfer.unseen[at][emotions.rated], emotions.ratings[emotions.rated])
+                row = {"readout": readout, "topics": part, "layer": layer, "valence_r": valence, "arousal_r": arousal}
+                shares = {f"pc{n}_variance": share for n, share in enumerate(transfer.variance[at], 1)}
+                rows.append(row | {"accuracy": self.design.accuracy(transfer.correct[at]).value} | shares)
+        return pd.DataFrame(rows).astype({"accuracy": float})

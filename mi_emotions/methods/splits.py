@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,8 @@ from mi_emotions.data.inputs import Story
 
 PARTS = ("train", "validation", "train", "test")
 MIN_TEST_UNITS = 3
-"""With fewer independent units, a bootstrap interval means nothing."""
+"""With fewer independent units, an interval means nothing."""
+IN_SAMPLE = "No topics were held out, so these figures are of the stories that were fitted."
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,7 @@ class Split:
     parts: np.ndarray
     """Each story's part: train, validation, test, or `all` where there are too few stories to hold any out."""
     units: Int[np.ndarray, " story"]
-    """What is resampled: the topic, or with no topics a set of one story of each emotion."""
+    """What intervals are over: the topic, or with no topics a set of one story of each emotion."""
 
     @property
     def in_sample(self) -> bool:
@@ -60,3 +61,15 @@ def split_stories(stories: Sequence[Story], topics: Sequence[str] = ()) -> Split
     if not needed <= present or len(set(units[parts == "test"])) < MIN_TEST_UNITS:
         parts = np.full(len(stories), "all")
     return Split(parts, units)
+
+
+def first_uses(rows: Iterable[Sequence[str]]) -> Bool[np.ndarray, " row"]:
+    """Which rows repeat no text of an earlier row that counts, in the same column. Copies of one input are one unit,
+    whatever their letter case, spacing or closing full stop."""
+    seen: set[tuple[int, str]] = set()
+    firsts = []
+    for row in rows:
+        texts = {(column, " ".join(text.casefold().split()).rstrip(".")) for column, text in enumerate(row)}
+        firsts.append(seen.isdisjoint(texts))
+        seen |= texts if firsts[-1] else set()
+    return np.array(firsts, dtype=bool)

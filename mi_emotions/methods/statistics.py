@@ -4,16 +4,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
-from scipy import stats
+from jaxtyping import Bool, Float
+from scipy import special, stats
 
-RESAMPLES = 1000
+from mi_emotions.methods.verdicts import Outcome, decide
+
 ALPHA = 0.05
+MAX_GROUPS = 200
+"""A jackknife over more units than this leaves them out in groups, so that its time stays linear."""
 
-Outcome = Literal["holds", "does not hold", "inconclusive"]
 Sample = Float[np.ndarray, " n"]
 
 
@@ -32,30 +34,23 @@ class Estimate:
         bounds = "" if self.low is None else f" [{self.low:{spec}}, {self.high:{spec}}]"
         return f"{self.value:{spec}}{bounds}"
 
+    def exceeds(self, bar: float) -> bool:
+        """Whether the whole interval lies above `bar`."""
+        return self.low is not None and self.low > bar
+
+    def falls_short(self, bar: float) -> bool:
+        """Whether the whole interval lies below `bar`."""
+        return self.high is not None and self.high < bar
+
     def above(self, bar: float) -> Outcome:
-        """Whether the whole interval lies above `bar`, or none of it does."""
-        if self.low is None or self.high is None:
-            return "inconclusive"
-        return "holds" if self.low > bar else "does not hold" if self.high <= bar else "inconclusive"
+        return decide(self.exceeds(bar), self.falls_short(bar))
 
-    def positive(self, matters: float, beyond: float = 0) -> Outcome:
-        """Holds if the interval lies above `beyond`. It refutes only by ruling out an effect that `matters`."""
-        if self.above(beyond) == "holds":
-            return "holds"
-        return "does not hold" if self.above(matters) == "does not hold" else "inconclusive"
+    def below(self, bar: float) -> Outcome:
+        return decide(self.falls_short(bar), self.exceeds(bar))
 
-    def within(self, low: float, high: float) -> Outcome:
-        if self.low is None or self.high is None:
-            return "inconclusive"
-        if low <= self.low and self.high <= high:
-            return "holds"
-        return "does not hold" if self.high < low or self.low > high else "inconclusive"
-
-
-def all_of(*outcomes: Outcome) -> Outcome:
-    if "does not hold" in outcomes:
-        return "does not hold"
-    return "inconclusive" if "inconclusive" in outcomes else "holds"
+    def positive(self, matters: float) -> Outcome:
+        """Holds if the interval lies above 0 and the value is one that `matters`. Refuted if that is ruled out."""
+        return decide(self.exceeds(0) and (self.value or 0) >= matters, self.falls_short(matters))
 
 
 def finite(value: Any) -> float | None:
@@ -72,36 +67,39 @@ def _degenerate_samples_allowed() -> Iterator[None]:
         yield
 
 
-def bootstrap(statistic: Callable[[Int[np.ndarray, " row"]], Any], units: np.ndarray, seed: int) -> Estimate:
-    """`statistic` takes row indices. Rows with the same unit are resampled together."""
-    order = np.argsort(units, kind="stable")
-    members = np.split(order, np.unique(units[order], return_index=True)[1][1:])
-    if len(units) == 0:
-        return Estimate(None)
+def t_quantile(units: int, tail: float = ALPHA / 2) -> float:
+    return float(special.stdtrit(units - 1, 1 - tail))
 
-    def of_units(drawn: np.ndarray) -> Any:
-        return statistic(order[drawn] if len(members) == len(units) else np.concatenate([members[u] for u in drawn]))
 
+def jackknife(statistic: Callable[[Bool[np.ndarray, " row"]], Any], units: np.ndarray) -> Estimate:
+    """`statistic` takes a mask of rows. Rows with the same unit are left out together."""
+    groups = np.unique(units, return_inverse=True)[1] % MAX_GROUPS
+    count = int(groups.max(initial=-1)) + 1
     with _degenerate_samples_allowed():
-        value = finite(statistic(np.arange(len(units))))
-        if value is None or len(members) < 3:
+        value = finite(statistic(groups >= 0)) if count else None
+        if value is None or count < 3:
             return Estimate(value)
-        result = stats.bootstrap(
-            (np.arange(len(members)),),
-            of_units,
-            n_resamples=RESAMPLES,
-            batch=20,
-            vectorized=False,
-            method="percentile",
-            rng=seed,
-        )
-        if np.isnan(result.bootstrap_distribution).mean() > ALPHA:  # the resamples left would flatter the interval
-            return Estimate(value)
-        return Estimate(value, *map(finite, np.nanpercentile(result.bootstrap_distribution, [2.5, 97.5])))
+        error = np.std([statistic(groups != group) for group in range(count)]) * np.sqrt(count - 1)
+    return Estimate(value, *(finite(value + side * t_quantile(count) * error) for side in (-1, 1)))
 
 
-def mean(values: Sample, seed: int, units: np.ndarray | None = None) -> Estimate:
-    return bootstrap(lambda rows: values[rows].mean(), np.arange(len(values)) if units is None else units, seed)
+def mean(values: Sample, units: np.ndarray | None = None) -> Estimate:
+    """With Student's interval, over `units` if rows share them."""
+    return jackknife(lambda rows: values[rows].mean(), np.arange(len(values)) if units is None else units)
+
+
+def share(hits: Bool[np.ndarray, " n"], units: np.ndarray | None = None) -> Estimate:
+    """With Wilson's interval. Rows that share a unit count for as much as their agreement leaves them worth."""
+    if not len(hits):
+        return Estimate(None)
+    p, size, z = float(hits.mean()), float(len(hits)), float(special.ndtri(1 - ALPHA / 2))
+    if units is not None:
+        if (high := mean(hits, units).high) is None:
+            return Estimate(p)
+        size = min(size, p * (1 - p) * (z / (high - p)) ** 2) if high > p else size
+    middle, reach = p + z**2 / (2 * size), z * np.sqrt(p * (1 - p) / size + z**2 / (2 * size) ** 2)
+    low, high = np.clip((middle + np.array([-reach, reach])) / (1 + z**2 / size), 0, 1).tolist()
+    return Estimate(p, min(low, p), max(high, p))
 
 
 def pearson(x: Float[np.ndarray, "... n"], y: Float[np.ndarray, "... n"]) -> Float[np.ndarray, "..."]:
@@ -111,11 +109,14 @@ def pearson(x: Float[np.ndarray, "... n"], y: Float[np.ndarray, "... n"]) -> Flo
         return (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
 
 
-def correlation(x: Sample, y: Sample, seed: int, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
-    """Pearson's r, or with `ranks` Spearman's ρ."""
-    scale = stats.rankdata if ranks else np.asarray
-    units = np.arange(len(x)) if units is None else units
-    return bootstrap(lambda rows: pearson(scale(x[rows]), scale(y[rows])), units, seed)
+def correlation(x: Sample, y: Sample, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
+    """Pearson's r, or with `ranks` Spearman's ρ, with a jackknife interval on Fisher's z."""
+    scale, limit = stats.rankdata if ranks else np.asarray, 1 - 1e-12
+    z = jackknife(
+        lambda rows: np.arctanh(np.clip(pearson(scale(x[rows]), scale(y[rows])), -limit, limit)),
+        np.arange(len(x)) if units is None else units,
+    )
+    return Estimate(*(None if end is None else float(np.tanh(end)) for end in (z.value, z.low, z.high)))
 
 
 def test(function: Callable[..., Any], *samples: Sample, **options: Any) -> tuple[float | None, float | None]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.results import Verdict
 from mi_emotions.methods.statistics import Estimate
+from mi_emotions.methods.verdicts import Verdict
 
 NEGATIVE, POSITIVE = "#e69f00", "#56b4e9"
 

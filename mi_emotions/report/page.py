@@ -54,7 +54,7 @@ def notebook_html(result: Result) -> str:
 
 
 def _report(results: list[Result], folder: Path | None) -> str:
-    findings: list[Block] = [verdict for result in results for verdict in result.verdicts.values()]
+    findings: list[Block] = [finding for result in results for finding in result.findings()]
     findings += dict.fromkeys(note for result in results for note in result.record.notes)
     if len({(result.record.model.name, result.record.model.revision) for result in results}) > 1:
         findings.insert(0, "These results are of different weights under one name. Each section says which.")

@@ -7,9 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.steer_dose import FLUENCY_LIMIT
 from mi_emotions.experiments.steering import Steering
-from mi_emotions.experiments.trials import AXES
+from mi_emotions.experiments.trials import AXES, FLUENCY_LIMIT
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Section, Table, row_like, show
 from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
@@ -201,7 +200,7 @@ def _study_blocks(result: Steering) -> list[Block]:
         f"{result.figures['stories']['layer']}). It reads the steered text with the "
         "hook still on, which shows the push itself; reading it again with no hook shows what changed in the text."
     ]
-    for axis, rows in stories[stories["condition"] != "random"].groupby("axis", sort=False):
+    for axis, rows in stories[~stories["condition"].isin(["random", "ask"])].groupby("axis", sort=False):
         named = rows.assign(name=rows.apply(_condition, axis=1))
         measures = {f"Scorer's {scored}": scored for scored in AXES} | {"Perplexity": "perplexity"}
         means = named.groupby("name", sort=False)[list(measures.values())].mean()

@@ -28,9 +28,8 @@ def grade(
     tokens: Tokens,
     units: np.ndarray,
     store: Store,
-    seed: int,
 ) -> dict[str, Any]:
-    """`moments` are of the training tokens, and `tokens` of `prompts`. Intervals resample `units`."""
+    """`moments` are of the training tokens, and `tokens` of `prompts`. Intervals are over `units`."""
     fired, active, count = torch.zeros(dictionary.width, dtype=torch.bool), 0, 0
     for h in tokens:
         on = dictionary.encode(h) > 0
@@ -51,28 +50,40 @@ def grade(
         .numpy()
     )
 
-    def share(lost: Float[np.ndarray, " text"], by_mean: Float[np.ndarray, " text"]) -> statistics.Estimate:
-        return statistics.bootstrap(lambda rows: 1 - lost[rows].sum() / by_mean[rows].sum(), units, seed)
-
     card: dict[str, Any] = {
         "test_tokens": count,
         "l0": active / count,
         "firings_per_latent": active / dictionary.width,
         "dead": float((~fired).float().mean()),
         "pca_components": components,
+        "largest_dimension_share": float(moments.spread.square().max() / moments.spread.square().sum()),
     }
-    for at, name in enumerate(("sae", "pca")):
-        card[name] = {
-            "mse": errors[:, at, 0].sum() / (count * model.width),
-            "explained_variance": share(errors[:, at, 0], errors[:, 2, 0]),
-            "explained_variance_standardised": share(errors[:, at, 1], errors[:, 2, 1]),
-            "loss_recovered": share(losses[:, at + 1] - losses[:, 0], losses[:, 3] - losses[:, 0]),
+    return card | compare(errors, losses, units, count * model.width)
+
+
+def compare(
+    errors: Float[np.ndarray, "text method 2"], losses: Float[np.ndarray, "text 4"], units: np.ndarray, cells: int
+) -> dict[str, Any]:
+    """The methods are the SAE, PCA and the mean. `errors` are raw and standardised, summed over each text's `cells`.
+    `losses` are of the untouched model, and then with each method."""
+
+    def ratio(part: Float[np.ndarray, " text"], whole: Float[np.ndarray, " text"]) -> statistics.Estimate:
+        return statistics.jackknife(lambda rows: part[rows].sum() / whole[rows].sum(), units)
+
+    raw, standardised, at_stake = errors[..., 0].T, errors[..., 1].T, losses[:, 3] - losses[:, 0]
+    card: dict[str, Any] = {
+        name: {
+            "mse": raw[at].sum() / cells,
+            "explained_variance": ratio(raw[2] - raw[at], raw[2]),
+            "explained_variance_standardised": ratio(standardised[2] - standardised[at], standardised[2]),
+            "loss_recovered": ratio(losses[:, 3] - losses[:, at + 1], at_stake),
         }
-    card["lead_over_pca"] = statistics.bootstrap(
-        lambda rows: (losses[rows, 2] - losses[rows, 1]).sum() / (losses[rows, 3] - losses[rows, 0]).sum(), units, seed
-    )
-    card["largest_dimension_share"] = float(moments.spread.square().max() / moments.spread.square().sum())
-    return card
+        for at, name in enumerate(("sae", "pca"))
+    }
+    return card | {
+        "lead_over_pca": ratio(losses[:, 2] - losses[:, 1], at_stake),
+        "loss_at_stake": statistics.mean(at_stake, units),
+    }
 
 
 def _errors(h: Rows, reconstructed: Rows, moments: Moments) -> tuple[float, float]:

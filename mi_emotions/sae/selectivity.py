@@ -1,18 +1,23 @@
-"""Which latents belong to an emotion, by the study's measures and by one that unseen topics can refute."""
+"""Which latents belong to an emotion, by the study's measures and by tests that unseen topics can refute."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import stats
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.utils.extmath import randomized_svd
 
 from mi_emotions.methods import statistics
 from mi_emotions.methods.plane import Design
+from mi_emotions.methods.statistics import Estimate
 
 SIGNATURE_RATIO = 1.5
 CONFIRMED_AUROC = 0.8
 SHUFFLES = 199
+MAX_WORDS = 4096
+WORD_COMPONENTS = 64
 
 Labels = Int[np.ndarray, " story"]
 ByStory = Float[np.ndarray, "story latent"]
@@ -40,6 +45,17 @@ def auroc(ranks: ByStory, labels: Labels, count: int) -> ByEmotion:
     return (members @ ranks - inside * (inside + 1) / 2) / np.maximum(inside * (len(labels) - inside), 1)
 
 
+def word_features(tokens: Sequence[Sequence[int]], width: int, seed: int) -> ByStory:
+    """What a model could have without understanding anything: each token's share of a story, the principal
+    components of those shares with both signs, and `width` random mixtures of them."""
+    counter = TfidfVectorizer(analyzer=list, max_features=MAX_WORDS, use_idf=False, norm="l1", dtype=np.float32)  # pyright: ignore[reportArgumentType]
+    shares = counter.fit_transform(tokens).toarray()  # pyright: ignore[reportAttributeAccessIssue]
+    centred = shares - shares.mean(0)
+    components = randomized_svd(centred, min(WORD_COMPONENTS, *centred.shape), random_state=seed)[0]
+    mixtures = np.random.default_rng(seed).standard_normal((shares.shape[1], min(width, MAX_WORDS)), np.float32)
+    return np.hstack([shares, components, -components, shares @ mixtures])
+
+
 @dataclass(frozen=True, eq=False)
 class Selection:
     latents: Int[np.ndarray, "emotion top"]
@@ -51,14 +67,42 @@ class Selection:
         return self.test_auroc >= CONFIRMED_AUROC
 
 
-class Selectivity:
-    def __init__(self, means: ByStory, peaks: ByStory, design: Design, top: int) -> None:
-        self.design, self.peaks, self.top, self.count = design, peaks, top, len(design.emotions.names)
+@dataclass(frozen=True)
+class Count:
+    count: int
+    shuffled: Estimate
+    """The mean with shuffled labels, and the range that holds 95% of those counts."""
+    p: float
+
+
+@dataclass(frozen=True)
+class BeyondWords:
+    """Mean AUROC on test topics of the features picked for each emotion, with intervals over those topics."""
+
+    latents: Estimate
+    words: Estimate
+    lead: Estimate
+    best_lead: Estimate
+    """Of each emotion's first pick alone."""
+
+
+@dataclass(frozen=True)
+class Exclusivity:
+    repeated: int
+    """Emotions whose likeliest exclusive feature is exclusive again on test topics, and beyond chance."""
+    ruled_out: int
+    """Emotions with no exclusive feature, and stories enough to have met one that fires in half of them."""
+
+
+class Selector:
+    """Picks each emotion's best features on seen topics, by the AUROC of their mean over a story."""
+
+    def __init__(self, means: ByStory, design: Design, top: int) -> None:
+        self.means, self.design, self.top, self.count = means, design, top, len(design.emotions.names)
         self.seen, self.unseen = design.rows("train", "validation"), design.rows("test")
         self.ranks = [stats.rankdata(means[rows], axis=0).astype(np.float32) for rows in (self.seen, self.unseen)]
 
     def select(self, labels: Labels) -> Selection:
-        """Each emotion's best latents by AUROC of their mean over a story, and the same on test topics."""
         seen, unseen = (
             auroc(ranks, labels[rows], self.count)
             for ranks, rows in zip(self.ranks, (self.seen, self.unseen), strict=True)
@@ -66,36 +110,74 @@ class Selectivity:
         best = np.argsort(-seen, axis=1, kind="stable")[:, : self.top]
         return Selection(best, np.take_along_axis(seen, best, 1), np.take_along_axis(unseen, best, 1))
 
-    def counts(self, labels: Labels) -> dict[str, int]:
-        everywhere = peaks_by_emotion(self.peaks, labels, self.count)
-        seen, unseen = (
-            peaks_by_emotion(self.peaks[rows], labels[rows], self.count) for rows in (self.seen, self.unseen)
+    def placements(self) -> Float[np.ndarray, "story top"]:
+        """For each test story and feature picked for its emotion, the share of other emotions' stories below it."""
+        labels, picked = self.design.labels[self.unseen], self.select(self.design.labels).latents
+        shares = np.empty((len(labels), picked.shape[1]))
+        for emotion, latents in enumerate(picked):
+            own, ranks = labels == emotion, self.ranks[1][:, latents]
+            shares[own] = (ranks[own] - stats.rankdata(ranks[own], axis=0)) / (~own).sum()
+        return shares
+
+    def beyond(self, words: ByStory) -> BeyondWords:
+        """Against the same choice among features of the words alone."""
+        ours, theirs = self.placements(), Selector(words, self.design, self.top).placements()
+        labels, units = self.design.labels[self.unseen], self.design.split.units[self.unseen]
+        weights = 1 / np.bincount(labels)[labels]
+
+        def mean(x: Float[np.ndarray, " story"]) -> Estimate:
+            found = statistics.jackknife(lambda rows: np.average(x[rows], weights=weights[rows]), units)
+            return Estimate(found.value) if self.design.split.in_sample else found
+
+        return BeyondWords(
+            *map(mean, (ours.mean(1), theirs.mean(1), ours.mean(1) - theirs.mean(1), ours[:, 0] - theirs[:, 0]))
         )
+
+
+def exclusivity(peaks: ByStory, design: Design) -> Exclusivity:
+    """An emotion's candidate is the feature that fires in most of its seen stories and in no other's. Its p is the
+    chance that as many test stories, drawn at random, would all be of that emotion."""
+    members = (design.labels == np.arange(len(design.emotions.names))[:, None]).astype(np.float32)
+    seen, unseen = ((members * design.rows(*parts)) @ (peaks > 0) for parts in (("train", "validation"), ("test",)))
+    candidates, emotions = (seen * exclusive(seen)).argmax(1), np.arange(len(members))
+    hits = (unseen * (exclusive(seen) & exclusive(unseen)))[emotions, candidates]
+    sizes = members @ design.rows("test")
+    p = np.where(hits > 0, stats.hypergeom.pmf(hits, sizes.sum(), sizes, hits), 1)
+    lacking = ~exclusive(seen + unseen).any(1) & (0.5 ** members.sum(1) < statistics.ALPHA / len(members))
+    return Exclusivity(int((p < statistics.ALPHA).sum()), int(lacking.sum()))
+
+
+def against_shuffles(selector: Selector, peaks: ByStory) -> dict[str, Count]:
+    """Each way to count an emotion's features, beside what it gives when labels are shuffled within each topic."""
+    design, parts = selector.design, (selector.seen, selector.unseen)
+    by_part = [peaks[rows] for rows in parts]
+
+    def counts(labels: Labels) -> dict[str, int]:
+        seen, unseen = (
+            peaks_by_emotion(x, labels[rows], selector.count) for x, rows in zip(by_part, parts, strict=True)
+        )
+        everywhere, again = np.maximum(seen, unseen), exclusive(seen) & exclusive(unseen)
         return {
             "exclusive": int(exclusive(everywhere).sum()),
-            "exclusive_again": int((exclusive(seen) & exclusive(unseen)).sum()),
-            "emotions_with_exclusive_again": int((exclusive(seen) & exclusive(unseen)).any(1).sum()),
+            "exclusive_again": int(again.sum()),
+            "emotions_with_exclusive_again": int(again.any(1).sum()),
             "signature": int(signature(everywhere).sum()),
             "signature_again": int((signature(seen) & signature(unseen)).sum()),
-            "confirmed": int(self.select(labels).confirmed.sum()),
+            "confirmed": int(selector.select(labels).confirmed.sum()),
         }
 
-    def against_shuffles(self) -> dict[str, dict[str, Any]]:
-        """Each count beside what it is when labels are shuffled among the stories of each topic."""
-        labels, random = self.design.labels, np.random.default_rng(self.design.seed)
-        split, told = self.design.split, labels >= 0
-        units = split.units
-        if len(set(zip(units[told], labels[told], strict=True))) < 2 * len(set(units[told])):
-            units = np.unique(split.parts, return_inverse=True)[1]  # topics that mix no emotions cannot be shuffled
-        groups = np.where(told, units, -1)
-        null = []
-        for _ in range(SHUFFLES):
-            shuffled = labels.copy()
-            shuffled[np.argsort(groups, kind="stable")] = labels[np.lexsort((random.random(len(labels)), groups))]
-            null.append(self.counts(shuffled))
-        figures = {}
-        for name, observed in self.counts(labels).items():
-            by_chance = np.array([counts[name] for counts in null])
-            chance = statistics.Estimate(by_chance.mean(), *np.percentile(by_chance, [2.5, 97.5]))
-            figures[name] = {"count": observed, "shuffled": chance, "p": statistics.permutation_p(observed, by_chance)}
-        return figures
+    labels, units, random = design.labels, design.split.units, np.random.default_rng(design.seed)
+    labelled = labels >= 0
+    if len(set(zip(units[labelled], labels[labelled], strict=True))) < 2 * len(set(units[labelled])):
+        units = np.unique(design.split.parts, return_inverse=True)[1]  # topics that mix no emotions cannot be shuffled
+    groups, null = np.where(labelled, units, -1), []
+    for _ in range(SHUFFLES):
+        shuffled = labels.copy()
+        shuffled[np.argsort(groups, kind="stable")] = labels[np.lexsort((random.random(len(labels)), groups))]
+        null.append(counts(shuffled))
+    found = {}
+    for name, observed in counts(labels).items():
+        by_chance = np.array([one[name] for one in null])
+        chance = Estimate(by_chance.mean(), *np.percentile(by_chance, [2.5, 97.5]))
+        found[name] = Count(observed, chance, statistics.permutation_p(observed, by_chance))
+    return found

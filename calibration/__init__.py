@@ -1,0 +1,1 @@
+"""`make calibrate`: run every verdict on worlds whose truth was planted, and count its errors."""
