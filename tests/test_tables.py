@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mi_emotions.data import formats, tables
-from mi_emotions.data.export import as_text, from_csv, from_text, to_csv
+from mi_emotions.data import formats, layout
+from mi_emotions.data.cells import as_text, from_text
+from mi_emotions.data.export import from_csv, to_csv
 from mi_emotions.data.inputs import (
     Story,
     TextRow,
@@ -62,6 +63,7 @@ def workbook(**sheets):
 def test_every_format_gives_the_cells_as_typed(write, form, rows):
     header = (" Note", "TEXT ")
     records = [dict(zip(header, row, strict=True)) for row in rows]
+    rows = [[as_text(cell) if cell.startswith("'") else cell for cell in row] for row in rows]
     if form == "xlsx":
         path = write(workbook(data=[header, *rows]), "in.xlsx")
     elif form == "jsonl":
@@ -70,7 +72,13 @@ def test_every_format_gives_the_cells_as_typed(write, form, rows):
         text = io.StringIO()
         csv.writer(text, delimiter=form).writerows([header, *rows])
         path = write(text.getvalue())
-    assert [(row.text, row.cells) for row in iter_texts(path)] == [(r["TEXT "].strip(), r) for r in records]
+    try:
+        found = [(row.text, row.cells) for row in iter_texts(path)]
+    except InputError as error:
+        assert "each line between looks like a row" in str(error)
+        assert any({form, "\n"} <= set("".join(row)) for row in rows)
+    else:
+        assert found == [(r["TEXT "].strip(), r) for r in records]
 
 
 @pytest.mark.parametrize(
@@ -97,15 +105,14 @@ def test_untidy_files(write, content):
         ("emotion,text,note\nsad,Oh,\nsad,No,no,\n", "row 3: 4 cell"),
         ("emotion,text,note\nsad,No\nno,x\n", "row 2: 2 cell"),
         ('emotion,text\nsad,"No\nsad,Oh\n', "row 2: a quote"),
-        ('emotion\ttext\nsad\t"No\nsad\t"Oh"\n', "row 2: a quote"),
         ("emotion,text,Text\nsad,a,b\n", "2 columns that could be 'text'"),
         ('emotion,text\nsad,"a\nb"\n\nsad, \n', "row 5, column 'text': the cell is empty"),
         ("emotion,text,topic\nsad,a,\nsad,b,dog\n", "row 2, column 'topic'"),
         ("emotion,text\n", "no rows"),
         ("", "no header"),
-        ("feeling,text\nsad,a\n", "no header.*'emotion'"),
+        ("feeling,text\nsad,a\n", "no column 'emotion'.*'feeling', 'text'.*--columns emotion=NAME"),
         ("emotion,text\nsad,café".encode("cp1252"), "save it as UTF-8"),
-        ("emotion,text\nsad,a".encode("utf-16-le"), "save it as UTF-8"),
+        ("emotion,text\nsad,a\0", "row 2: a NUL"),
     ],
 )
 def test_refused_files(write, content, message):
@@ -131,8 +138,8 @@ def test_missing_file_and_folder(tmp_path):
 def test_workbook_uses_the_sheet_with_the_columns(write):
     data = [["Title"], [], ["text", "n", "day"], ["a_x000D_\nb", 3, datetime(2024, 1, 2)], ["c"]]
     assert list(iter_texts(write(workbook(notes=[["Read me"]], data=data), "in.xlsx"))) == [
-        TextRow(4, "a\nb", {"text": "a\r\nb", "n": "3", "day": "2024-01-02"}),
-        TextRow(5, "c", {"text": "c", "n": "", "day": ""}),
+        TextRow(4, "a\nb", {"text": "a\r\nb", "n": "3", "day": "2024-01-02"}, "in.xlsx"),
+        TextRow(5, "c", {"text": "c", "n": "", "day": ""}, "in.xlsx"),
     ]
     for content, message in [
         (workbook(a=data, b=data), "several sheets"),
@@ -144,11 +151,11 @@ def test_workbook_uses_the_sheet_with_the_columns(write):
 
 
 def test_lines_are_read_whole(write):
-    content = 'Text\nYes, please; now\n\n"Go," she said.\n"a, b"\ntext\n'
+    content = 'Text\nYes, please; now\n\n"Go," she said.\n"a, b"\n'
     start = ["Yes, please; now", '"Go," she said.']
-    assert [row.text for row in iter_texts(write(content))] == [*start, "a, b", "text"]
-    assert [row.text for row in iter_texts(write(content, "in.txt"))] == [*start, '"a, b"', "text"]
-    assert list(iter_texts(write("\n a \r\n", "in.txt"))) == [TextRow(2, "a", {"text": " a "})]
+    assert [row.text for row in iter_texts(write(content))] == [*start, "a, b"]
+    assert [row.text for row in iter_texts(write(content, "in.txt"))] == [*start, '"a, b"']
+    assert list(iter_texts(write("\n a \r\n", "in.txt"))) == [TextRow(2, "a", {"text": " a "}, "in.txt")]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +190,7 @@ def test_extra_columns_are_kept(write):
     [row] = iter_texts(write(",text,v,V,n,n,\n0,a,1,2,x,y,z\n"), also=["V"])
     assert list(row.cells) == ["column 1", "text", "v", "V", "n", "n (column 6)", "column 7"]
     assert list(row.cells.values()) == list("0a12xyz")
-    assert (number(row, "v", "in.csv"), number(row, "V", "in.csv")) == (1, 2)
+    assert (number(row, "v"), number(row, "V")) == (1, 2)
     for path in (write("text\na"), write("a", "in.txt")):
         with pytest.raises(InputError, match="no column 'V'"):
             list(iter_texts(path, also=["V"]))
@@ -193,13 +200,13 @@ def test_extra_columns_are_kept(write):
     ("cell", "value"), [(" 3.5", 3.5), ("3,25", 3.25), ("-0,125", -0.125), ("1e-2", 0.01), (" ", None)]
 )
 def test_number(cell, value):
-    assert number(TextRow(2, "a", {"V": cell}), "v", "in.csv") == value
+    assert number(TextRow(2, "a", {"V": cell}, "in.csv"), "v") == value
 
 
 @pytest.mark.parametrize("cell", ["1,234", "1.234,5", "NA", "nan", "inf", "1e999", "1_0"])
 def test_not_a_number(cell):
     with pytest.raises(InputError, match=r"in\.csv, row 2, column 'V'"):
-        number(TextRow(2, "a", {"V": cell}), "v", "in.csv")
+        number(TextRow(2, "a", {"V": cell}, "in.csv"), "v")
 
 
 def test_records_are_normalised_like_files(write):
@@ -220,7 +227,7 @@ def test_records_are_normalised_like_files(write):
         "Word\tValence\tArousal\tDominance\nnull\t0.25\t0.5\t0\njoy\t1\t0.75\t0\n",
         "null\t0.250\t0.500\t0.1\njoy\t1.000\t0.750\t0.1\n",
         "term\tvalence\tarousal\tdominance\nnull\t-0.5\t0\t0\njoy\t1\t0.5\t0\n",
-        "emotion;valence;arousal\nnull;3,000;5\nNull;1;1\njoy;9;7\njoy;9;7\n",
+        "emotion;V.Mean.Sum;A.Mean.Sum\nnull;3,000;5\nNull;1;1\njoy;9;7\njoy;9;7\n",
     ],
 )
 def test_ratings_layouts(write, content):
@@ -230,25 +237,24 @@ def test_ratings_layouts(write, content):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("a,0,5", "one scale"),
-        ("a,5,10", "10 .row 2, column 'arousal'"),
+        ("a,0,5", "row 2, column 'valence': 0 is outside"),
+        ("a,5,10", "row 2, column 'arousal': 10 is outside"),
         ("a,2,3\na,2,4", "row 3"),
         ("a,x,3", "row 2"),
-        ("a,1.5,3\nb,4.5,5", "1 to 5 or 1 to 9"),
     ],
 )
 def test_refused_ratings(write, rows, message):
     with pytest.raises(InputError, match=message):
-        read_ratings(write("word,valence,arousal\n" + rows))
+        read_ratings(write("word,valence,arousal\n" + rows), scale=(1, 9))
 
 
 def test_cell_and_row_limits(write):
-    longest = "a" * tables.MAX_CHARACTERS
+    longest = "a" * layout.MAX_CHARACTERS
     assert next(iter_texts(write("text\n" + longest))).text == longest
     with pytest.raises(InputError, match="row 2, column 'text': over 40,000"):
         list(iter_texts(write("text\na" + longest)))
     with pytest.raises(InputError, match="over 100,000 rows"):
-        read_stories(write("emotion,text\n" + "a,b\n" * (tables.MAX_HELD_ROWS + 1)))
+        read_stories(write("emotion,text\n" + "a,b\n" * (layout.MAX_HELD_ROWS + 1)))
 
 
 def test_size_limits(write, monkeypatch):

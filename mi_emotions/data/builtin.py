@@ -4,27 +4,14 @@ import csv
 from pathlib import Path
 
 from mi_emotions.data.inputs import Story, Triple, iter_texts, read_stories, read_triples
+from mi_emotions.data.ratings import WARRINER
 
 FOLDER = Path(__file__).with_name("bundled")
 
 NEUTRAL = "neutral"
 """The label of stories that carry no emotion. They are shown and measured, but no axis is fitted to them."""
 
-# Valence and arousal from 1 to 9: Warriner, Kuperman and Brysbaert (2013), Behavior Research Methods 45.
-RATINGS = {
-    "happy": (8.47, 6.05),
-    "excited": (8.11, 6.43),
-    "alert": (5.38, 5.14),
-    "tense": (2.75, 5.32),
-    "angry": (2.53, 6.20),
-    "distressed": (3.38, 6.28),
-    "sad": (2.10, 3.49),
-    "depressed": (2.27, 4.25),
-    "bored": (2.95, 3.65),
-    "calm": (6.89, 1.67),
-    "relaxed": (7.25, 2.49),
-    "content": (6.70, 3.17),
-}
+RATINGS = WARRINER
 
 TOPICS = {
     "airport": "an airport or a flight",

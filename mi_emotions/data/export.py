@@ -9,19 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mi_emotions.data.formats import NUMBER
+from mi_emotions.data.cells import NUMBER, as_text, from_text
 from mi_emotions.errors import InputError
-
-_FORMULA = re.compile(r"[' ]*[=+\-@\t\r]")
-
-
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running the cell. `'=1` gains an apostrophe too, so `from_text` is exact."""
-    return "'" + cell if _is_formula(cell) else cell
-
-
-def from_text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:
@@ -46,10 +35,6 @@ def from_csv(path: str | Path, text_columns: Collection[str]) -> pd.DataFrame:
     return pd.DataFrame(
         {name: pd.Series(cells, dtype=str) if name in text_columns else _parsed(cells) for name, cells in columns}
     )
-
-
-def _is_formula(cell: str) -> bool:
-    return bool(_FORMULA.match(cell)) and not NUMBER.fullmatch(cell)
 
 
 def _written(value: Any) -> str:

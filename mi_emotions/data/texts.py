@@ -1,47 +1,71 @@
-"""Texts to score, streamed from a file as often as needed, and written back with new columns."""
+"""Texts to score, streamed from their files as often as needed, and written back with new columns."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from mi_emotions.data import export, inputs
+from mi_emotions.data.cells import fold
 from mi_emotions.data.inputs import TextRow
+from mi_emotions.data.layout import Columns
+from mi_emotions.data.sources import names_a_file as names_a_file
+from mi_emotions.errors import InputError
 
 
 class Texts:
-    def __init__(self, source: Path | Sequence[str], rated: Sequence[str] = ()) -> None:
+    def __init__(
+        self, source: Path | Sequence[Path] | Sequence[str], rated: Sequence[str] = (), columns: Columns = None
+    ) -> None:
         """Reads the whole source once, so that a fault in its last row is found before any work on its first."""
-        self.source, self.rated = source, rated
+        items = [source] if isinstance(source, Path) else source
+        self._texts = [item for item in items if isinstance(item, str)]
+        if 0 < len(self._texts) < len(items):
+            raise InputError("Give files or texts, not both.")
+        self.files = inputs.expand(items) if len(items) > len(self._texts) else []
+        self.rated, self._mapping = rated, columns
         self.count, self.is_ascii = 0, True
         self.columns: dict[str, None] = {}
+        self._spellings: dict[str, str] = {}
+        has_text = False
         for row in self:
             self.count += 1
-            self.is_ascii = self.is_ascii and all(map(str.isascii, [*row.cells, *row.cells.values()]))
-            self.columns |= dict.fromkeys(row.cells)
+            has_text = has_text or bool(row.text)
+            written = [*row.cells, *row.cells.values(), row.file if len(self.files) > 1 else ""]
+            self.is_ascii = self.is_ascii and all(map(str.isascii, written))
+            self.columns |= dict.fromkeys(self._aligned(row))
             self.ratings(row)
+        if self.files and not has_text:
+            raise InputError(f"Every text in {self.files[0].name} is empty; name the texts with --columns text=NAME.")
+        self._file_column = self._free(["file"], "input_") if len(self.files) > 1 else []
 
     def __iter__(self) -> Iterator[TextRow]:
-        if isinstance(self.source, Path):
-            return inputs.iter_texts(self.source, [name for name in self.rated if name])
-        return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self.source, 1))
+        if self.files:
+            return inputs.iter_texts(self.files, [name for name in self.rated if name], self._mapping)
+        return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._texts, 1))
 
     def place(self, row: TextRow) -> str:
-        return (
-            f"{self.source.name}, row {row.number}, column 'text'"
-            if isinstance(self.source, Path)
-            else f"Text {row.number}"
-        )
+        return row.place
 
     def ratings(self, row: TextRow) -> list[float | None]:
-        return [inputs.number(row, name, Path(str(self.source)).name) if name else None for name in self.rated]
+        return [inputs.number(row, name) if name else None for name in self.rated]
 
     def new_columns(self, names: Sequence[str]) -> list[str]:
         """A name that the user's table already has gets the prefix `model_`."""
-        taken = {name.strip().lower() for name in self.columns}
-        return [next(new for n in range(len(taken) + 1) if (new := "model_" * n + name) not in taken) for name in names]
+        return self._free(names, "model_")
 
     def header(self, names: Sequence[str]) -> bytes:
-        return export.csv_line([*self.columns, *names]).encode("utf-8" if self.is_ascii else "utf-8-sig")
+        line = export.csv_line([*self._file_column, *self.columns, *names])
+        return line.encode("utf-8" if self.is_ascii else "utf-8-sig")
 
     def line(self, row: TextRow, cells: Sequence[Any]) -> bytes:
-        return export.csv_line([*(row.cells.get(name, "") for name in self.columns), *cells]).encode()
+        own, file = self._aligned(row), [row.file] if self._file_column else []
+        return export.csv_line([*file, *(own.get(name, "") for name in self.columns), *cells]).encode()
+
+    def _free(self, names: Sequence[str], prefix: str) -> list[str]:
+        taken = set(map(fold, self.columns))
+        return [next(new for n in range(len(taken) + 1) if (new := prefix * n + name) not in taken) for name in names]
+
+    def _aligned(self, row: TextRow) -> dict[str, str]:
+        """`Text` in one file and `text` in another are one column, but `V` and `v` in one row are two."""
+        names = [self._spellings.setdefault(fold(name), name) for name in row.cells]
+        return dict(zip(names, row.cells.values(), strict=True)) if len(set(names)) == len(names) else row.cells
