@@ -9,6 +9,7 @@ from mi_emotions.errors import InputError
 BOM = "\ufeff"
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _FORMULA = re.compile(r"[' ]*[=+\-@\t\r]")
+_INVISIBLE = re.compile("[\xad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 _JOINER = re.compile(r"(?<=[^\x00-\x7f])([\u200c\u200d])(?=[^\x00-\x7f])")
 
 
@@ -18,11 +19,11 @@ class Formula(str):
 
 def visible(cell: str) -> str:
     """Without zero-width characters and direction marks."""
-    return cell if cell.isascii() else "".join(c for c in cell if unicodedata.category(c) != "Cf")
+    return _INVISIBLE.sub("", cell)
 
 
 def is_empty(cell: str) -> bool:
-    return all(c.isspace() or not visible(c) for c in cell)
+    return not visible(cell).strip()
 
 
 def label(cell: str) -> str:

@@ -153,15 +153,15 @@ def json_records(path: Path) -> Records:
                 buffer, at = (buffer[at:] + more).lstrip(), 0
             try:
                 item, at = _JSON.raw_decode(buffer, at)
-            except (ValueError, RecursionError):
-                raise _not_json(path, number) from None
+            except (ValueError, RecursionError) as error:
+                raise _not_json(path, number, error) from None
             if not (gap := _ARRAY_NEXT.match(buffer, at)):
-                raise _not_json(path, number)
+                raise _not_json(path, number, "no comma or ] after it")
             yield number, {"text": item} if isinstance(item, str) else item
             at = gap.end()
             if gap[1] != ",":
                 if (buffer[at:] + file.read(MAX_ROW_CHARACTERS)).strip():
-                    raise _not_json(path, number + 1)
+                    raise _not_json(path, number + 1, "more follows the array")
                 return
 
 
@@ -169,14 +169,14 @@ def _json_lines(path: Path) -> Records:
     for number, [line] in filled((number, [line]) for number, line in lines(path)):
         try:
             yield number, _JSON.decode(line.lstrip(BOM))
-        except (ValueError, RecursionError):
-            raise _not_json(path, number) from None
+        except (ValueError, RecursionError) as error:
+            raise _not_json(path, number, error) from None
 
 
-def _not_json(path: Path, number: int) -> InputError:
+def _not_json(path: Path, number: int, cause: object) -> InputError:
     return InputError(
-        f"{path.name}, row {number}: not whole JSON, or over {MAX_ROW_CHARACTERS:,} characters; "
-        "write one object a line, or one array of objects."
+        f"{path.name}, row {number}: not valid JSON ({getattr(cause, 'msg', cause)}); write one object a line or "
+        f"one array of objects, each under {MAX_ROW_CHARACTERS:,} characters, with no comments or trailing commas."
     )
 
 

@@ -48,7 +48,7 @@ def read_text(path: Path, file: str, schema: Schema) -> Iterator[Row]:
     readings = list(_readings(path, schema))
     found = [reading for reading in readings if reading.header]
     if path.suffix.lower() == ".txt" and len(schema.needed) == 1:
-        found = [reading for reading in found if _span(reading.header) > 1 or reading.name == MARKDOWN]
+        found = [reading for reading in found if _is_columns(reading.header) or reading.name == MARKDOWN]
         if not found:
             return _read_lines(path, file, readings, schema)
     if not found:
@@ -103,16 +103,24 @@ def _span(cells: list[str]) -> int:
     return max(1, used_width(["" if cell.startswith(" ") else cell for cell in cells]))
 
 
+def _is_columns(header: list[str]) -> bool:
+    return len(header) > 1 and _span(header) == used_width(header)
+
+
 def _read_lines(path: Path, file: str, readings: list[_Reading], schema: Schema) -> Iterator[Row]:
-    """Each line, whole, as the one column, unless most lines part into the same number of cells."""
+    """Each line, whole, as the one column, unless half of them part into the same number of cells."""
     lines = filled((number, [line.rstrip("\r\n")]) for number, line in formats.lines(path))
     first = list(islice(lines, 1))
     if first and schema.is_header(first[0][1]):
         return _under(path, file, first[0][1], lines, schema, as_typed=True)
     for reading in readings:
-        is_padded = len(reading.header) > 1 or reading.name == "\t"
-        rows = [cells for _, cells in reading.head if sum(map(bool, cells)) > 1 and (is_padded or _span(cells) > 1)]
-        if max(Counter(map(len, rows)).values(), default=0) > max(1, len(reading.head) / 2):
+        widths = Counter(
+            len(cells)
+            for _, cells in reading.head
+            if sum(map(bool, cells)) > 1
+            and (reading.name == "\t" or _span(cells) > 1 or len(cells) == len(reading.header))
+        )
+        if max(widths.values(), default=0) >= max(2, len(reading.head) / 2):
             as_table = "End its name in .csv." if reading.header else _no_header("It", [reading], schema)
             raise InputError(
                 f"{file} looks like a table, parted by {reading.name!r}. {as_table} "
@@ -137,7 +145,7 @@ def _under(
     for position, (number, cells) in enumerate(rows):
         if layout.width == 1:
             _refuse_second_header(file, names[0], number, cells, position)
-        may_repeat = key < len(cells) and len(cells[key]) < 200 and fold(cells[key]) in spelling
+        may_repeat = key < len(cells) and fold(cells[key]) in spelling
         if not may_repeat or sorted(map(fold, cells[: layout.width])) != names:
             yield layout.row(number, unescaped(cells))
         elif list(map(fold, cells[: layout.width])) != list(map(fold, layout.header[: layout.width])):
@@ -146,7 +154,7 @@ def _under(
 
 def _refuse_second_header(file: str, name: str, number: int, cells: list[str], position: int) -> None:
     """Under a single column, nothing but a byte-order mark tells a header from a text."""
-    if len(cells[0]) < 200 and fold(cells[0]) == name and used_width(cells) == 1 and not cells[0].startswith(BOM):
+    if fold(cells[0]) == name and used_width(cells) == 1 and not cells[0].startswith(BOM):
         raise InputError(
             f"{file}, row {number}: {cells[0]!r} could be a text or the header again; "
             "delete the row, or if it is a text, give the table a second column."
@@ -183,13 +191,13 @@ def _aligned(file: str, header: list[str], rows: Rows, separator: str) -> Rows:
 
 
 def _no_header(file: str, readings: list[_Reading], schema: Schema) -> InputError:
-    """Lists the likeliest header: the first of the rows that reach furthest."""
+    """Lists the likeliest header: the first row of the commonest width."""
     rows = [(reading, number, cells) for reading in readings for number, cells in reading.head]
     if not rows:
         return InputError(f"{file} has no header and no rows; add them.")
     widths = Counter((reading.name, len(cells)) for reading, _, cells in rows if len(cells) > 1)
     reading, _, header = max(
-        (row for row in rows if row[1] != row[0].above),
+        (row for row in rows if not schema.is_header(row[2])),
         key=lambda row: (widths[row[0].name, len(row[2])], used_width(row[2]) > 1, -row[1]),
     )
     name = next(name for name in schema.needed if not schema.matches(header, name))

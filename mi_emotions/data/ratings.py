@@ -38,7 +38,7 @@ def read_ratings(
 ) -> dict[str, Pair]:
     """Lower-cased word -> (valence, arousal) from 1 to 9. Of several files, the first that rates a word wins.
 
-    `scale` is that of the files whose scale is not known; if all are known, it overrules them.
+    `scale` is that of the files whose scale is not known; if all are known, it overrules those that fit it.
     `any_scale` leaves one file of unknown scale as it is, which is enough for correlations.
     """
     if scale and not -math.inf < scale[0] < scale[1] < math.inf:
@@ -47,7 +47,7 @@ def read_ratings(
     files = [_File(name, rows) for name, rows in groupby(tables.read_tables(sources, schema), lambda row: row.file)]
     unknown = [file for file in files if not file.scale or file.outside(file.scale)]
     if scale:
-        for file in unknown or files:
+        for file in unknown or [file for file in files if not file.outside(scale)] or files:
             file.scale = scale
     elif any_scale and len(files) == 1 and not files[0].scale:
         return files[0].ratings

@@ -49,7 +49,7 @@ def names_a_file(text: str) -> bool:
         return True
     if one_word and re.search(r"^/\w|\w[/\\](\*|$)|[^\W\d][/\\]\w+[/\\]", text):
         return True
-    return one_word and "*" in text and any(glob.iglob(name))  # noqa: PTH207
+    return one_word and bool(re.search(r"\w\*|\*\w", text)) and any(glob.iglob(name))  # noqa: PTH207
 
 
 def _is_in_a_folder(name: str) -> bool:
