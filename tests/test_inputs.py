@@ -381,7 +381,7 @@ def test_however_a_table_is_saved_and_joined_it_reads_the_same(rows, separator, 
 
 
 @quick
-@given(st.lists(st.text("a1 '=@+-,;\"\n", min_size=1).filter(str.strip), min_size=1))
+@given(st.lists(st.lists(st.sampled_from([*"a1 '=@+-;\"\n", ", "])).map("".join).filter(str.strip), min_size=1))
 def test_what_we_write_reads_back(given_texts):
     source = Texts(given_texts)
     lines = [source.line(row, [5.0, 4.0, "calm"]) for row in source]

@@ -66,7 +66,13 @@ def read_text(path: Path, file: str, schema: Schema) -> Iterator[Row]:
 
 
 def _head(rows: Rows) -> Rows:
-    return islice(rows, MAX_TITLE_ROWS + 1)
+    """The rows that may hold the header. They are kept in memory, so their size is bounded too."""
+    size = 0
+    for row in islice(rows, MAX_TITLE_ROWS + 1):
+        yield row
+        size += len(row[1]) + sum(map(len, row[1]))
+        if size > formats.MAX_ROW_CHARACTERS / 2:
+            return
 
 
 def _readings(path: Path, schema: Schema) -> Iterator[_Reading]:

@@ -38,7 +38,8 @@ class Schema:
 
     def matches(self, header: Sequence[str], name: str) -> list[int]:
         theirs = _matches(header, self.mapped[name]) if name in self.mapped else []
-        return theirs or [at for at, cell in enumerate(header) if fold(cell) in (name, *self.aliases.get(name, ()))]
+        ours = (name, *self.aliases.get(name, ()))
+        return theirs or [at for at, cell in enumerate(header) if cell and fold(cell) in ours]
 
     def is_header(self, cells: Sequence[str]) -> bool:
         return all(self.matches(cells, name) for name in self.needed)
