@@ -8,13 +8,13 @@ import mi_emotions as me
 from calibration.models import ANCHORS, DEPTH, planted_model, random_model
 from calibration.worlds import COSTLY, Draw, World
 from mi_emotions.data import builtin
-from mi_emotions.experiments.flip_test import flip_figures, verdicts
+from mi_emotions.experiments.flip.run import count_flips, verdicts
 
 
 def gaps(seed, good, bad, shared=0.0, count=108, asked_gap=5.0):
     random = np.random.default_rng(seed)
     drawn = [good, bad] + random.normal(size=(count, 2)) + shared * random.normal(size=(count, 1))
-    return Draw(verdicts({"planted": flip_figures(drawn)}, asked_gap, anchors_p=0.01))
+    return Draw(verdicts({"planted": count_flips(drawn)}, asked_gap, anchors_p=0.01))
 
 
 def flip(seed, copies=False, **planted):
@@ -30,17 +30,16 @@ def patching(seed, measured=False, **planted):
     if not measured:
         return Draw(found.verdicts)
     onset, arrival = (np.subtract(*planted[name]) / DEPTH for name in ("computed", "copied"))
-    from mi_emotions.methods.statistics import Estimate
 
     return Draw(
         found.verdicts,
         {
             "The difference in onset, over triples": (
-                Estimate(**found.figures["onsets"]["strength"]["difference"]),
+                found.numbers.onsets.strength.difference,
                 onset,
             ),
             "The difference in last-token depth, over triples": (
-                Estimate(**found.figures["depths"]["difference"]),
+                found.numbers.depths.difference,
                 arrival,
             ),
         },

@@ -8,10 +8,10 @@ import mi_emotions as me
 from calibration.models import bundled_words, random_model
 from calibration.worlds import COSTLY, Draw, World
 from mi_emotions.data import builtin
-from mi_emotions.experiments.features import feature_verdicts
-from mi_emotions.experiments.train_sae import quality_verdict
+from mi_emotions.experiments.features.run import feature_verdicts
+from mi_emotions.experiments.sae.run import quality_verdict
 from mi_emotions.methods.geometry import Emotions
-from mi_emotions.methods.plane import Design
+from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import split_stories
 from mi_emotions.sae import quality, selectivity
 
@@ -24,9 +24,14 @@ def losses(seed, sae, pca, spread=0.03, dead=0.0, at_stake=100.0):
     stake = random.normal(at_stake, 10, len(units))
     shares = [sae, pca] + spread * (random.normal(size=(6, 2))[units] + random.normal(size=(len(units), 2)))
     planted = 300 + stake[:, None] * np.column_stack([np.zeros(len(units)), 1 - shares, np.ones(len(units))])
-    card = quality.compare(np.tile([[1.0], [2], [4]], (len(units), 1, 2)), planted, units, 1)
-    card |= {"dead": dead, "firings_per_latent": 100, "pca_components": 32}
-    covering = {"Loss recovered, over 6 topics": (card["sae"]["loss_recovered"], sae)} if at_stake else {}
+    errors, others = (
+        np.tile([[1.0], [2], [4]], (len(units), 1, 2)),
+        ("test_tokens", "l0", "firings_per_latent", "pca_components"),
+    )
+    card = quality.Quality(
+        **quality.compare(errors, planted, units, 1), **dict.fromkeys(others, 32), dead=dead, largest_dimension_share=0
+    )
+    covering = {"Loss recovered, over 6 topics": (card.sae.loss_recovered, sae)} if at_stake else {}
     return Draw({"quality": quality_verdict(card, in_sample=False)}, covering)
 
 
@@ -34,26 +39,26 @@ def losses(seed, sae, pca, spread=0.03, dead=0.0, at_stake=100.0):
 def _stories(topics):
     stories = builtin.stories()[: 13 * topics]
     emotions = Emotions.build(list(builtin.RATINGS), {})
-    design = Design(emotions, emotions.index([story.emotion for story in stories]), split_stories(stories))
-    return design, bundled_words()([story.text for story in stories])["input_ids"]
+    dataset = Dataset(emotions, emotions.index([story.emotion for story in stories]), split_stories(stories))
+    return dataset, bundled_words()([story.text for story in stories])["input_ids"]
 
 
 def latents(seed, lift=0.0, words=False, fires=0.0, topics=24):
     """Each emotion has ten features whose mean is `lift` higher in its stories. With `words`, latents are instead a
     random top-k code of single words. With `fires`, one more is on in that share of its stories and in no other."""
-    random, (design, tokens) = np.random.default_rng(seed), _stories(topics)
+    random, (dataset, tokens) = np.random.default_rng(seed), _stories(topics)
     means = random.gamma(4, 0.5, (len(tokens), D_SAE))
-    means += lift * (np.arange(D_SAE) // TOP == design.labels[:, None])
+    means += lift * (np.arange(D_SAE) // TOP == dataset.labels[:, None])
     peaks = 2 * means
     if words:
         code = np.maximum(random.normal(size=(len(bundled_words()), D_SAE)) - 2, 0)
         means, peaks = (np.stack([pool(code[ids], 0) for ids in tokens]) for pool in (np.mean, np.max))
     if fires:
-        own = (design.labels[:, None] == np.arange(12)) * (random.random((len(tokens), 12)) < fires)
+        own = (dataset.labels[:, None] == np.arange(12)) * (random.random((len(tokens), 12)) < fires)
         means[:, -12:] = peaks[:, -12:] = own
-    beyond = selectivity.Selector(means, design, TOP).beyond(selectivity.word_features(tokens, D_SAE, seed))
+    beyond = selectivity.Selector(means, dataset, TOP).beyond(selectivity.word_features(tokens, D_SAE, seed))
     counted = selectivity.Count(0, beyond.words, 1)
-    return Draw(feature_verdicts(counted, selectivity.exclusivity(peaks, design), beyond, design))
+    return Draw(feature_verdicts(counted, selectivity.exclusivity(peaks, dataset), beyond, dataset))
 
 
 def random_weights(seed):

@@ -10,10 +10,10 @@ import torch
 
 import mi_emotions as me
 from calibration.worlds import Draw, World
-from mi_emotions.experiments.steer_dose import steer_dose
-from mi_emotions.experiments.steer_score import RANDOM_DIRECTIONS, score_verdict, sweep_figures
-from mi_emotions.experiments.steer_stories import steer_stories
-from mi_emotions.experiments.trials import AXES, Trials
+from mi_emotions.experiments.steering.dose import steer_dose
+from mi_emotions.experiments.steering.score import RANDOM_DIRECTIONS, describe_sweep, score_verdict
+from mi_emotions.experiments.steering.stories import steer_stories
+from mi_emotions.experiments.steering.trials import AXES, Trials
 from mi_emotions.methods.axes import Axes, Site
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Edit, ModelId
@@ -84,7 +84,7 @@ def axes_at(layer):
     return Axes(site, AXES, "sigma", ("a", "b"), pair, torch.ones(2), zero, pair, zero + 1, pair, zero[:2])
 
 
-PLANE = SimpleNamespace(axes_at=axes_at, figures={"chosen_layer": READING_LAYER})
+PLANE = SimpleNamespace(axes_at=axes_at, numbers=SimpleNamespace(chosen_layer=READING_LAYER))
 
 
 def dose(seed, **planted):
@@ -93,8 +93,8 @@ def dose(seed, **planted):
 
 def stories(seed, seeds=12, r=0.9, **planted):
     writer = Writer(me.Study(seed=seed, steering={"study_seeds": seeds}), **planted)
-    figures, verdicts, *_ = steer_stories(writer, axes_at(13), dict.fromkeys(AXES, r))
-    shift = figures["valence"]["ablation"], writer.ablation
+    numbers, verdicts, *_ = steer_stories(writer, axes_at(13), dict.fromkeys(AXES, r))
+    shift = numbers.valence.ablation, writer.ablation
     return Draw(verdicts, {"A paired shift, over 12 seeds": shift} if seeds == 12 else {})
 
 
@@ -110,7 +110,7 @@ def score(seed, slope=None, noise=0.3, prompts=50):
         for prompt in range(prompts)
     ]
     sweep = pd.DataFrame(rows, columns=["direction", "layer", "alpha", "prompt", "delta"])
-    return Draw({"score": score_verdict(sweep_figures(sweep, 10.0))})
+    return Draw({"score": score_verdict(describe_sweep(sweep, 10.0))})
 
 
 world = partial(World, "steering")

@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from mi_emotions.experiments.settings import Section, Study
+from mi_emotions.framework.study import Section, Study
 from mi_emotions.report import summaries
 
 DOCS = Path(__file__).parent

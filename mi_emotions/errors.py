@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class InputError(ValueError):
@@ -10,6 +11,13 @@ class InputError(ValueError):
 
 class CheckError(RuntimeError):
     """A computation that cannot be trusted on this model, so the run stops."""
+
+
+def expect(value: Any, kind: Any, name: str, wanted: str) -> Any:
+    """The value, if it is an instance of `kind`."""
+    if not isinstance(value, kind):
+        raise InputError(f"`{name}` must be {wanted}, not {type(value).__name__}.")
+    return value
 
 
 def first_line(error: Exception) -> str:

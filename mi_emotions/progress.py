@@ -1,20 +1,38 @@
-"""Progress bars for long steps. Silent unless the command line turns them on."""
+"""Progress on standard error, from the command line, Python and notebooks. `TQDM_DISABLE=1` silences the bars."""
 
-from collections.abc import Iterable, Sequence
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from time import monotonic
 from typing import TypeVar
 
-import rich.progress
-from rich.console import Console
+from tqdm import tqdm
 
 T = TypeVar("T")
 
-console = Console(stderr=True, quiet=True, markup=False, highlight=False, soft_wrap=True)
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if _speaks():
+        print(text, file=sys.stderr, flush=True)
 
 
 def track(steps: Sequence[T], label: str) -> Iterable[T]:
-    if console.quiet or not steps or not label:
+    """Work that ends within a second shows nothing."""
+    if not (label and _speaks()):
         return steps
-    if not console.is_terminal:
-        console.print(f"{label} ...")
-        return steps
-    return rich.progress.track(steps, label, console=console, refresh_per_second=2)
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(steps, label, leave=False, delay=1, unit="step") if is_watched else _logged(steps, label)
+
+
+def _logged(steps: Sequence[T], label: str) -> Iterator[T]:
+    """A log file gets whole lines, at most one in half a minute."""
+    due = monotonic() + 1
+    for done, step in enumerate(steps):
+        if monotonic() > due:
+            say(f"{label}: {done} of {len(steps)}")
+            due = monotonic() + 30
+        yield step

@@ -17,16 +17,18 @@ from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
+from uuid import uuid4
 
 import safetensors.torch
 import torch
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mi_emotions import progress
+from mi_emotions.errors import expect
 
 FORMAT_VERSION = 1
 
@@ -62,13 +64,16 @@ def rank() -> tuple[int, int]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on disk."""
+    """A file that takes its name only once it is whole and on disk. One that it replaces hands on its mode."""
+    path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
         partial = Path(scratch, path.name)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
 
 
@@ -118,14 +123,39 @@ def even_chunks(items: Sequence[Job], most: int) -> list[Sequence[Job]]:
     return list(chunks(items, ceil(len(items) / ceil(len(items) / most)))) if items else []
 
 
+def is_writable(folder: Path) -> bool:
+    return os.access(next(path for path in (folder, *folder.absolute().parents) if path.exists()), os.W_OK)
+
+
+def cache_in_use(cache: Path) -> bool:
+    """Whether any process has a `Store` open on this cache."""
+    try:
+        for path in cache.glob("locks/run-*"):
+            with FileLock(path, timeout=0):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
 class Store:
-    """One model's folder of reusable work. With no folder, a temporary one that ends with this object."""
+    """A folder of reusable work.
+
+    Args:
+        root: The folder. With none, it is a temporary one that ends with this object.
+
+    Example:
+        >>> files = me.Store("work").map("squares", "v1", [2, 3], lambda n: {"x": torch.tensor([n * n])})
+        >>> me.gather(files, "x")
+        tensor([4, 9])
+    """
 
     def __init__(self, root: str | Path | None = None) -> None:
         if root is None:
             root = tempfile.mkdtemp(prefix="mi-emotions-")
             weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
-        self.root = Path(root)
+        self.root = Path(expect(root, str | os.PathLike, "store", "a folder or a Store")).expanduser()
+        self._release: Callable[[], Any] | None = None
 
     def path(self, *parts: str) -> Path:
         path = self.root.joinpath(*parts)
@@ -133,9 +163,19 @@ class Store:
         return path
 
     def lock(self, name: str) -> FileLock:
+        if self._release is None:
+            running = FileLock(self.path("cache", "locks", f"run-{uuid4().hex}"), thread_local=False)
+            running.acquire()
+            self._release = weakref.finalize(self, lambda: (running.release(), Path(running.lock_file).unlink(True)))
         if not (tag := self.path("cache", "CACHEDIR.TAG")).exists():  # tells backup tools, and `clean`, what this is
             tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
         return FileLock(self.path("cache", "locks", name))
+
+    def close(self) -> None:
+        """Let `clean` remove the cache, which it refuses to do from the first use until now."""
+        if self._release:
+            self._release()
+        self._release = None
 
     def map(
         self, kind: str, key: Any, jobs: Iterable[Job], compute: Callable[[Job], Tensors], label: str = ""

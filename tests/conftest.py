@@ -10,6 +10,9 @@ from typer.testing import CliRunner
 import mi_emotions as me
 from mi_emotions.cli import app
 from mi_emotions.data import builtin
+from mi_emotions.framework.experiment import EXPERIMENTS
+
+RESULTS = {name: EXPERIMENTS[name].code.result for name in me.Study().experiments}
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -37,7 +40,7 @@ def model():
 
 
 def direction(model, layer=2, seed=0, scale=1.0):
-    vector = torch.randn(model.width, generator=torch.Generator().manual_seed(seed))
+    vector = torch.randn(model.d_model, generator=torch.Generator().manual_seed(seed))
     return me.Direction.along("test", scale * vector, layer, model.id)
 
 
@@ -105,4 +108,4 @@ def finished(folders, study_file, tmp_path_factory):
 @pytest.fixture
 def no_figures(monkeypatch):
     """For tests of what is stored, not of what is drawn."""
-    monkeypatch.setattr("mi_emotions.pipeline.write_report", lambda folder: None)
+    monkeypatch.setattr("mi_emotions.framework.folders.write_report", lambda folder: None)

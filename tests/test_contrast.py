@@ -11,8 +11,8 @@ from scipy import stats
 import mi_emotions as me
 from calibration.models import ANCHORS, planted_model
 from mi_emotions.data import builtin
-from mi_emotions.experiments import layer_dissociation
-from mi_emotions.experiments.flip_test import flip_figures
+from mi_emotions.experiments.flip.run import count_flips
+from mi_emotions.experiments.patching.verdicts import verdicts
 from mi_emotions.methods import depth, statistics
 from mi_emotions.methods.onset import differing_spans, find_onsets
 from mi_emotions.models.chat import Prompt
@@ -54,10 +54,10 @@ def test_half_recovery_interpolates():
 
 def test_the_flip_null_is_25_percent_for_independent_signs_and_0_for_a_topic_detector():
     random = np.random.default_rng(0)
-    independent = flip_figures(random.normal(size=(400, 2)))
-    assert independent["null_rate"] == pytest.approx(0.25, abs=0.04) and independent["p"] > 0.05
-    assert flip_figures(random.normal(size=(50, 1)).repeat(2, 1))["null_rate"] == 0
-    assert flip_figures(np.array([[1.0, -1.0]] * 10))["p"] == pytest.approx(2**-10)
+    independent = count_flips(random.normal(size=(400, 2)))
+    assert independent.null_rate == pytest.approx(0.25, abs=0.04) and independent.p > 0.05
+    assert count_flips(random.normal(size=(50, 1)).repeat(2, 1)).null_rate == 0
+    assert count_flips(np.array([[1.0, -1.0]] * 10)).p == pytest.approx(2**-10)
 
 
 def test_intervals_resample_whole_units():
@@ -114,9 +114,9 @@ def test_good_equal_to_neutral_gives_gap_zero_and_is_counted(model, tmp_path):
 def test_the_verdict_names_the_anchor_sets_that_disagree():
     early, level = (depth.compare_depths(*curves(22, bad), 0.25) for bad in (8, 22))
     onsets = find_onsets(lambda layer: torch.zeros(1, 3, 2), 32, 0)[0]
-    verdict = layer_dissociation.verdicts(onsets, {"first": early, "same": early, "other": level}, 0.01)["earlier"]
+    verdict = verdicts(onsets, {"first": early, "same": early, "other": level}, 0.01)["earlier"]
     assert verdict.verdict == "holds" and verdict.evidence.endswith(f"disagree: other ({level.earlier}).")
-    assert "disagree" not in layer_dissociation.verdicts(onsets, {"first": early}, 0.01)["earlier"].evidence
+    assert "disagree" not in verdicts(onsets, {"first": early}, 0.01)["earlier"].evidence
 
 
 def test_twelve_copies_of_one_triple_are_one_triple():

@@ -12,12 +12,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from conftest import RESULTS
 
 import mi_emotions as me
 from mi_emotions import store
-from mi_emotions.experiments.catalogue import RESULTS
-from mi_emotions.experiments.stories import read_generated
-from mi_emotions.report.page import write_report
+from mi_emotions.experiments.circumplex.stories import read_generated
+from mi_emotions.framework.folders import write_report
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,7 +33,7 @@ def test_results_open_whole(v1, name):
     assert result.figures == written["figures"] and list(result.verdicts) == list(written["verdicts"])
     for table in (v1 / name).glob("*.csv"):
         assert len(getattr(result, table.stem)) == len(pd.read_csv(table))
-    assert me.Study.build(result.record.settings).seed == 0
+    assert me.Study.build(result.record.inputs).seed == 0 and result.numbers
 
 
 def test_axes_saes_stories_and_activations_open(v1):

@@ -11,19 +11,19 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
-from mi_emotions.experiments.stories import names_emotion
+from mi_emotions.experiments.circumplex.stories import names_emotion
 from mi_emotions.methods.alignment import left_out_r
 from mi_emotions.methods.axes import Site
-from mi_emotions.methods.geometry import TEXT_SHRINKAGE, Cloud, Emotions, RatedTexts
+from mi_emotions.methods.geometry import TEXT_SHRINKAGE, Emotions, EmotionVectors, RatedTexts
 from mi_emotions.methods.outliers import token_mean
-from mi_emotions.methods.plane import Design, Survey
+from mi_emotions.methods.plane import Dataset, LayerSearch
 from mi_emotions.methods.splits import split_stories
 from mi_emotions.models.directions import ModelId
 
 STORIES = [Story(emotion, f"{emotion} {topic}", topic) for topic in builtin.TOPICS for emotion in builtin.RATINGS]
 EMOTIONS = Emotions.build(list(builtin.RATINGS), builtin.RATINGS)
-DESIGN = Design(EMOTIONS, EMOTIONS.index([story.emotion for story in STORIES]), split_stories(STORIES))
-RATINGS = torch.from_numpy(EMOTIONS.ratings[DESIGN.labels]).float()
+DATASET = Dataset(EMOTIONS, EMOTIONS.index([story.emotion for story in STORIES]), split_stories(STORIES))
+RATINGS = torch.from_numpy(EMOTIONS.ratings[DATASET.labels]).float()
 PLANE = torch.linalg.qr(torch.randn(64, 2, generator=torch.Generator().manual_seed(0))).Q.T
 SITE = Site(ModelId("planted", None, "0", 64, 6), 4, "cued", "", "")
 
@@ -34,8 +34,8 @@ def activations(seed=0, planted=(4,)):
     return x
 
 
-def judge(x, design=DESIGN):
-    return Survey(lambda layer: x[layer], range(len(x)), design, 4).judge(range(len(x)))
+def judge(x, dataset=DATASET):
+    return LayerSearch(lambda layer: x[layer], range(len(x)), dataset, 4).judge(range(len(x)))
 
 
 def test_a_planted_circumplex_holds_at_its_layer():
@@ -73,12 +73,12 @@ def test_a_mere_split_into_pleasant_and_unpleasant_does_not_hold():
 
 
 def test_test_topics_play_no_part_in_any_choice():
-    x, test = activations(), DESIGN.rows("test")
+    x, test = activations(), DATASET.rows("test")
     x[1, test] = (RATINGS @ PLANE)[test]
     x[4, test] = activations(1, ())[0, test]
     judged = judge(x)
     assert judged.layer == 4 and judged.outcome != "holds"
-    before, after = (DESIGN.cloud(h[4], "train", "validation").fitted(SITE).weights for h in (activations(), x))
+    before, after = (DATASET.vectors(h[4], "train", "validation").fitted(SITE).weights for h in (activations(), x))
     assert torch.equal(before, after)
 
 
@@ -86,9 +86,9 @@ def test_a_huge_dimension_does_not_become_the_first_component():
     x = activations()
     x[:, :, 7] *= 1000
     assert judge(x).outcome == "holds"
-    cloud = DESIGN.cloud(x[4], "train")
-    assert cloud.components(1)[0, 7].abs() < 0.01
-    assert (cloud.fitted(SITE).scores(x[4]) - RATINGS).std() < 1.2
+    fit = DATASET.vectors(x[4], "train")
+    assert fit.components(1)[0, 7].abs() < 0.01
+    assert (fit.fitted(SITE).scores(x[4]) - RATINGS).std() < 1.2
 
 
 def test_a_huge_token_does_not_move_the_mean():
@@ -99,12 +99,12 @@ def test_a_huge_token_does_not_move_the_mean():
 @pytest.mark.parametrize("width", [64, 400])
 def test_fitted_axes_find_the_planted_directions_and_the_rating_scale(width):
     x = torch.nn.functional.pad(RATINGS @ PLANE, (0, width - 64)) + 0.05 * torch.randn(len(STORIES), width) + 3
-    cloud = DESIGN.cloud(x, "train")
-    axes = cloud.fitted(SITE)
+    fit = DATASET.vectors(x, "train")
+    axes = fit.fitted(SITE)
     assert (axes.directions[:, :64] * PLANE).sum(-1).min() > 0.99
     assert_close(axes.scores(x), RATINGS, atol=0.3, rtol=0)
     assert_close(axes.sigma, torch.from_numpy(EMOTIONS.ratings).float().std(0), atol=0.05, rtol=0)
-    assert np.abs(cloud.left_out_scores(x, DESIGN.labels) - RATINGS.numpy()).max() < 0.4
+    assert np.abs(fit.left_out_scores(x, DATASET.labels) - RATINGS.numpy()).max() < 0.4
     assert_close(axes.angle(90).vector, axes.arousal.vector, atol=1e-5, rtol=0)
     assert_close(axes.emotion("Sad").vector * axes.emotion("sad").scale, axes.vectors[6])
 
@@ -115,21 +115,21 @@ def test_reading_weights_are_a_plain_ridge_on_the_rated_texts_and_leave_the_dire
     texts = RatedTexts(
         torch.randn(count, 64, generator=random) + 2, 1 + 8 * torch.rand(count, 2, generator=random), np.full(count, -1)
     )
-    cloud = Cloud(x, DESIGN.labels, EMOTIONS)
+    fit = EmotionVectors(x, DATASET.labels, EMOTIONS)
     ridge = Ridge(TEXT_SHRINKAGE * count * texts.x.var(0, correction=0).mean().item()).fit(texts.x, texts.ratings)
-    axes = cloud.fitted(SITE, texts)
+    axes = fit.fitted(SITE, texts)
     assert np.abs(axes.scores(x).numpy() - ridge.predict(x)).max() < 1e-4
-    assert torch.equal(axes.directions, cloud.fitted(SITE).directions)
+    assert torch.equal(axes.directions, fit.fitted(SITE).directions)
 
 
 def test_an_emotion_is_graded_without_its_own_rated_texts():
     x, sad = activations()[4], EMOTIONS.names.index("sad")
-    cloud, spoilt = Cloud(x, DESIGN.labels, EMOTIONS), RATINGS.clone()
-    spoilt[DESIGN.labels == sad] = 9
+    fit, spoilt = EmotionVectors(x, DATASET.labels, EMOTIONS), RATINGS.clone()
+    spoilt[DATASET.labels == sad] = 9
     before, after = (
-        cloud.left_out_scores(x, DESIGN.labels, RatedTexts(x, r, DESIGN.labels)) for r in (RATINGS, spoilt)
+        fit.left_out_scores(x, DATASET.labels, RatedTexts(x, r, DATASET.labels)) for r in (RATINGS, spoilt)
     )
-    assert np.array_equal((before == after).all(-1), DESIGN.labels == sad)
+    assert np.array_equal((before == after).all(-1), DATASET.labels == sad)
 
 
 def test_rated_texts_teach_only_the_cued_reader_and_yield_to_a_users_ratings(model, monkeypatch):
@@ -138,7 +138,6 @@ def test_rated_texts_teach_only_the_cued_reader_and_yield_to_a_users_ratings(mod
     monkeypatch.setattr(builtin, "sentences", lambda: stories)
     monkeypatch.setattr(builtin, "rated_texts", lambda: rated)
     bundled, own = me.circumplex(model), me.circumplex(model, ratings=builtin.RATINGS)
-    assert set(bundled.record.data) - set(own.record.data) == {"rated_texts"}
     assert not torch.allclose(bundled.axes.weights, own.axes.weights)
     assert torch.equal(bundled.axes.directions, own.axes.directions) and bundled.verdicts == own.verdicts
     assert torch.equal(bundled.all_axes["tokens"].weights, own.all_axes["tokens"].weights)
@@ -154,7 +153,7 @@ def test_the_split_is_by_topic_whatever_the_row_order():
 def test_without_topics_the_split_is_by_story_and_too_few_are_in_sample():
     loose = [Story(story.emotion, story.text) for story in STORIES]
     assert split_stories(loose).mask("test").sum() == 72
-    few = Design(EMOTIONS, DESIGN.labels[:24], split_stories(loose[:24]))
+    few = Dataset(EMOTIONS, DATASET.labels[:24], split_stories(loose[:24]))
     judged = judge(activations()[:, :24], few)
     assert few.split.in_sample and judged.reliability is None and judged.accuracy.low is None
 

@@ -66,7 +66,7 @@ def written(source):
     "content",
     [
         "id\ttext\tV\r\n1\tAll clear.\t8\r\n2\tNobody came.\t2\r\n",
-        "Survey, March\n\nV;Text\n8;All clear.\n2;Nobody came.\n",
+        "LayerSearch, March\n\nV;Text\n8;All clear.\n2;Nobody came.\n",
         "| text |\n|:--|\n| All clear. |\n| Nobody came. |\n",
         "text,\nAll clear.,\nNobody came.,\n",
     ],
@@ -108,11 +108,11 @@ def test_a_cell_that_says_text_is_not_the_header(rows):
         assert texts(path, columns={"text": "comment"}) == [row[at] for row in rows[1:] if row]
 
 
-@pytest.mark.parametrize("above", ["Survey\n", "Survey, March\n", "Survey,\n,\nBy Ann,\n"])
+@pytest.mark.parametrize("above", ["LayerSearch\n", "LayerSearch, March\n", "LayerSearch,\n,\nBy Ann,\n"])
 def test_a_title_is_skipped(above):
     assert texts(write("in.csv", above + "id,text\n1,a")) == ["a"]
     assert read_stories(write("in.csv", above + "By,Ann\nemotion,text\nhappy,I won\nsad,I lost")) == CLEAN
-    assert texts(write("in.csv", "Survey\n\ntext\na")) == ["a"]
+    assert texts(write("in.csv", "LayerSearch\n\ntext\na")) == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_several_files_are_all_read_and_named_in_errors():
 def test_several_files_are_written_with_all_their_columns():
     source = Texts([write("a.csv", "id,text\n1,a"), write("b.csv", "Text,V\nb,2")])
     assert written(source) == b"file,id,text,V\na.csv,1,a,\nb.csv,,b,2\n"
-    assert [source.place(row) for row in source] == ["a.csv, row 2", "b.csv, row 2"]
+    assert [row.place for row in source] == ["a.csv, row 2", "b.csv, row 2"]
     source = Texts([write("x/a.csv", "file,text\n1,a"), Path("a.csv")])
     assert written(source) == b"input_file,file,text,id\nx/a.csv,1,a,\na.csv,,a,1\n"
     assert source.files == [Path("x/a.csv"), Path("a.csv")] and Texts(["a.csv"]).files == []

@@ -14,6 +14,7 @@ import mi_emotions as me
 from mi_emotions.methods.readouts import pool
 from mi_emotions.models import hardware, lens
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.logit_lens import logit_directions
 from mi_emotions.models.plain import Plain, batches_by_length
 
 LONG = "The letter about the job finally came this morning, and she opened it on the stairs. " * 3
@@ -120,7 +121,7 @@ def test_logit_directions_fold_in_the_final_norm(family, each_model):
     network = tiny.model(family)
     norm = network.transformer.ln_f if family == "gpt2" else network.model.norm
     expected = network.get_output_embeddings().weight[[7]] * (norm.weight + (family == "gemma"))
-    assert_close(each_model.logit_directions([7]), expected.detach(), atol=1e-3, rtol=1e-3)
+    assert_close(logit_directions(each_model, [7]), expected.detach(), atol=1e-3, rtol=1e-3)
 
 
 def test_a_layer_out_of_range_is_refused(model):

@@ -16,7 +16,7 @@ from selenium.webdriver.common.by import By
 
 import mi_emotions as me
 from mi_emotions.data.inputs import Story
-from mi_emotions.report.page import write_report
+from mi_emotions.framework.folders import write_report
 
 pytestmark = pytest.mark.release
 

@@ -16,7 +16,7 @@ from sae_lens import JumpReLUSAE, JumpReLUSAEConfig, TopKTrainingSAE, TopKTraini
 from sae_lens.saes.sae import SAEMetadata, TrainStepInput
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import roc_auc_score
-from test_geometry import DESIGN
+from test_geometry import DATASET
 from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 
@@ -31,7 +31,7 @@ from mi_emotions.sae.topk import TopK
 from mi_emotions.store import is_whole, save_tensors
 
 SHIPPED = Path(__file__).parent.parent / "saes" / "smollm2-360m"
-RECIPE = training.Recipe(width=64, k=3, rate=1e-2, epochs=25, patience=25, batch=256, rescale_outliers=True, seed=0)
+RECIPE = training.Recipe(d_sae=64, k=3, rate=1e-2, epochs=25, patience=25, batch=256, rescale_outliers=True, seed=0)
 TRUTH = normalize(torch.randn(40, 32, generator=torch.Generator().manual_seed(0)), dim=-1)
 
 
@@ -123,13 +123,13 @@ def test_too_few_tokens(tmp_path):
 
 
 def test_confirmed_features_fall_to_chance_with_shuffled_labels():
-    means = np.random.default_rng(0).exponential(size=(len(DESIGN.labels), 300))
-    means[np.arange(len(means)), DESIGN.labels] += 3
-    selector = Selector(means, DESIGN, top=1)
-    selection, counts = selector.select(DESIGN.labels), against_shuffles(selector, means)["confirmed"]
+    means = np.random.default_rng(0).exponential(size=(len(DATASET.labels), 300))
+    means[np.arange(len(means)), DATASET.labels] += 3
+    selector = Selector(means, DATASET, top=1)
+    selection, counts = selector.select(DATASET.labels), against_shuffles(selector, means)["confirmed"]
     assert selection.latents[:, 0].tolist() == list(range(12))
-    test = DESIGN.rows("test")
-    assert selection.test_auroc[5, 0] == pytest.approx(roc_auc_score(DESIGN.labels[test] == 5, means[test, 5]))
+    test = DATASET.rows("test")
+    assert selection.test_auroc[5, 0] == pytest.approx(roc_auc_score(DATASET.labels[test] == 5, means[test, 5]))
     assert counts.count == 12 and counts.shuffled.value < 0.5 and counts.p < 0.01
 
 

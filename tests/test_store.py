@@ -14,11 +14,10 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from conftest import cli
+from conftest import RESULTS, cli
 
 import mi_emotions as me
 from mi_emotions import store
-from mi_emotions.experiments.catalogue import RESULTS
 from mi_emotions.methods import readouts
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -49,7 +48,7 @@ def copied(finished, tmp_path):
 
 
 def test_a_second_run_loads_no_model(run, copied, monkeypatch):
-    monkeypatch.setattr("mi_emotions.pipeline.load_source", lambda *_, **__: pytest.fail("loaded"))
+    monkeypatch.setattr("mi_emotions.framework.runner.load_source", lambda *_, **__: pytest.fail("loaded"))
     assert "Report:" in run("all") and not (copied / "earlier").exists()
 
 
@@ -169,8 +168,9 @@ def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_resul
 
 KILLED_AT = """
 import os, signal, sys
-from mi_emotions import cli, pipeline, store
-pipeline.write_report = lambda folder: None
+from mi_emotions import cli
+from mi_emotions.framework import folders
+folders.write_report = lambda folder: None
 sync, left = os.fsync, [int(os.environ["KILL_AT"].split(",")[int(os.environ.get("RANK", 0))])]
 def dying(descriptor):
     left[0] -= 1
@@ -229,15 +229,17 @@ def test_two_runs_at_once_on_one_folder(options, tmp_path, finished):
 
 
 @pytest.mark.parametrize("name", ["patching", "steering"])
-def test_rerun_needs_only_the_record(name, finished, tmp_path):
+def test_rerun_needs_only_the_record_and_its_inputs(name, finished, tmp_path):
     shutil.copy(finished / name / "result.json", tmp_path / "result.json")
+    assert "inputs.json" in cli("rerun", tmp_path / "result.json", status=2)
+    shutil.copy(finished / name / "inputs.json", tmp_path)
     assert "Every figure is the same" in cli("rerun", tmp_path / "result.json", "--out", tmp_path / "again")
 
 
 def test_the_batch_size_does_not_change_a_float32_result(model, study, monkeypatch):
     plane = me.circumplex(model, study)
     whole = me.steering(model, study, plane=plane, parts=["dose"]).generations
-    monkeypatch.setattr("mi_emotions.models.model.MAX_BATCH", 7)
+    monkeypatch.setattr("mi_emotions.models.network.MAX_BATCH", 7)
     monkeypatch.setattr(model.fast, "pack_rows", 40)
     assert me.steering(model, study, plane=plane, parts=["dose"]).generations["text"].equals(whole["text"])
 

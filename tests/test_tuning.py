@@ -4,24 +4,22 @@ import pytest
 
 import mi_emotions as me
 from calibration.steering import PLANE, Writer
-from mi_emotions.experiments.steer_dose import steer_dose
+from mi_emotions.experiments.steering.dose import steer_dose
 
 
 def tuned(steering=None, **planted):
-    return steer_dose(
-        Writer(me.Study(steering=steering), **planted) if steering else Writer(me.Study(), **planted), PLANE
-    )
+    return steer_dose(Writer(me.Study().updated(steering=steering), **planted), PLANE)
 
 
 @pytest.mark.parametrize("best", [12, 14, 16])
 def test_the_layer_that_steers_best_is_chosen(best):
     figures = tuned(gain=0.1, by_layer={best: 6})[0]
-    assert [found["layer"] for found in figures.values()] == [best, best]
+    assert [found.layer for found in figures.values()] == [best, best]
 
 
 def test_each_side_rises_until_fluency_breaks_and_one_step_more_is_shown():
     figures, _, tuning, stories, _ = tuned(gain=0.5, breaks=(-2.5, 10))
-    assert figures["valence"]["usable"] == [-2, 8]
+    assert figures["valence"].usable == [-2, 8]
     for table in (tuning, stories):
         assert sorted(set(table.query("condition == 'steer'")["strength"])) == [-3, -2, -1, 1, 2, 3, 4, 6, 8, 12]
 
@@ -34,11 +32,11 @@ def test_no_prompt_both_chooses_and_reports():
 
 def test_the_shifts_are_the_planted_ones_and_a_given_layer_is_kept():
     found = tuned({"layer": 3}, gain=0.5, leak=0, ablation=-1)[0]["arousal"]
-    assert (found["layer"], found["usable"]) == (3, [-6, 6])
+    assert (found.layer, found.usable) == (3, [-6, 6])
     for name, planted in {"shift_low": -3, "shift_high": 3, "ask_low": -3, "ask_high": 3, "ablation": -1}.items():
-        assert found[name].value == pytest.approx(planted, abs=0.5)
+        assert getattr(found, name).value == pytest.approx(planted, abs=0.5)
 
 
 def test_with_no_fluent_strength_there_is_no_verdict():
     figures, verdicts, *_ = tuned(gain=0.5, breaks=(-0.5, 0.5))
-    assert figures["valence"]["usable"] == [0, 0] and verdicts["valence"].verdict == "inconclusive"
+    assert figures["valence"].usable == [0, 0] and verdicts["valence"].verdict == "inconclusive"

@@ -127,7 +127,7 @@ _LLAMA_TEMPLATE = r"""
 _QWEN_TEMPLATE = r"""
 {%- if tools -%}{{- 'Put each call between <tool_call> and </tool_call>.' -}}{%- endif -%}
 {%- if messages[0].role != 'system' -%}
-    {{- '<|im_start|>system\nYou are Qwen, created by Alibaba Cloud. ' -}}
+    {{- '<|im_start|>system\nYou are Qwen, created by Alibaba EmotionVectors. ' -}}
     {{- 'You are a helpful assistant.<|im_end|>\n' -}}
 {%- endif -%}
 {%- for turn in messages -%}

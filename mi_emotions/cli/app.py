@@ -15,7 +15,9 @@ from typing import Annotated, Any
 import typer
 
 from mi_emotions.errors import CheckError, InputError
-from mi_emotions.models.aliases import ALIASES, DEFAULT_MODEL
+from mi_emotions.framework.experiment import EXPERIMENTS, declare_from
+from mi_emotions.framework.settings import Rows, marked
+from mi_emotions.framework.study import Study
 
 app = typer.Typer(
     help="Find, explain and steer emotion in open language models.",
@@ -25,79 +27,64 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-OPTIONS: dict[str, tuple[type, str]] = {
-    "model": (str, f"A hub id, a folder or an alias: {', '.join(ALIASES)}. Default {DEFAULT_MODEL}."),
-    "out": (str, "The root of the results. Default results."),
-    "study": (Path, "A TOML file of settings, which options override."),
-    "device": (str, "auto, cpu, cuda or mps."),
-    "dtype": (str, "auto, float32, bfloat16 or float16."),
-    "seed": (int, "Of sampling and resampling. Default 0."),
-    "stories": (str, "bundled, generated, or a table with emotion,text and optionally topic."),
-    "emotions": (str, "Emotions to generate stories for, with commas between."),
-    "ratings": (str, "Human ratings: a Warriner or NRC-VAD file, or emotion,valence,arousal."),
-    "triples": (str, "A table with good,bad,neutral and optionally domain."),
-    "neutral_prompts": (str, "A file of texts whose anchor score is steered."),
-    "system_prompt": (str, "For triples and neutral prompts."),
-    "layer": (int, "For this command's own step only."),
-    "positions": (str, "How many triples get the layer × position grid, or all. Default 6."),
-    "width": (int, "Latents. Default twice the model's width."),
-    "k": (int, "Active latents a token. Default 32."),
-    "rate": (float, "Learning rate."),
-    "epochs": (int, "At most."),
-    "patience": (int, "Epochs without improvement before stopping."),
-    "batch": (int, "Tokens a step."),
-    "extra_text": (str, "A file of more texts to train on."),
-    "extra_stories": (int, "More stories for the model to write and the SAE to train on."),
-    "sae": (str, "A SAELens SAE to use instead of a trained one: a folder, or release:id."),
-}
 MODEL = ("model", "out", "study", "device", "dtype", "seed")
-INPUTS = (*MODEL, "stories", "emotions", "ratings", "triples", "neutral_prompts", "system_prompt")
+TABLES = ("columns", "rating_scale")
+INPUTS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "triples", "neutral_prompts", "system_prompt")
+JOINED = ("columns", "emotions")
+"""Options with commas between their values, which may also be given several times."""
 
 
-def command(
-    *shared: str, name: str | None = None, **by_section: tuple[str, ...]
-) -> Callable[[Callable[..., None]], None]:
-    """Register a function as a command. With `shared` options, or options by section, it first takes their study."""
-    names = [*shared, *(option for options in by_section.values() for option in options)]
+def command(*settings: str, name: str | None = None, before: str = "") -> Callable[[Callable[..., None]], None]:
+    """Register a function as a command. With `settings`, such as `seed` or `sae.k`, it has an option for each and
+    first takes their study. `before` names an argument whose file of experiments is run before the study is built."""
 
     def register(function: Callable[..., None]) -> None:
         @wraps(function)
         def run(**given: Any) -> None:
             with _plain_errors():
-                options = {option: given.pop(option) for option in names}
-                function(*([_study(options, by_section)] if names else []), **given)
+                options = {setting: given.pop(setting.rpartition(".")[2]) for setting in settings}
+                if before:
+                    declare_from(given[before])
+                function(*([_study(options)] if settings else []), **given)
 
-        own = list(signature(function).parameters.values())[bool(names) :]
-        added = [
-            Parameter(
-                option,
-                Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[kind | None, typer.Option(help=about)],
-            )
-            for option in names
-            for kind, about in [OPTIONS[option]]
-        ]
-        vars(run)["__signature__"] = signature(function).replace(parameters=own + added)
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        parameters = [*list(signature(function).parameters.values())[bool(settings) :], *map(_option, settings)]
+        vars(run)["__signature__"] = signature(function).replace(parameters=parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         app.command(name)(run)
 
     return register
 
 
-def _study(options: dict[str, Any], by_section: dict[str, tuple[str, ...]]) -> Any:
-    from mi_emotions.experiments.settings import Study
+def _option(setting: str) -> Parameter:
+    section, _, name = setting.rpartition(".")
+    owner, about = (
+        EXPERIMENTS[section].settings if section else Study,
+        "A TOML file of settings, which options override.",
+    )
+    if field := owner.model_fields.get(name):
+        default = f" Default: {field.default}." * isinstance(field.default, int | float | str)
+        about = " ".join(f"{field.description}{default}".replace("`", "").split())
+    kind = list[str] if name in JOINED or marked(owner, name, Rows) else str
+    return Parameter(
+        name,
+        Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, typer.Option(help=about, metavar="VALUE")],
+    )
 
-    file = options.pop("study", None)
-    for section, keys in by_section.items():
-        options[section] = {key: value for key in keys if (value := options.pop(key)) is not None} or None
-    return (Study.from_file(file) if file else Study()).updated(**options)
+
+def _study(options: dict[str, Any]) -> Study:
+    file, given = options.pop("study", None), dict[str, Any]()
+    for setting, value in options.items():
+        section, _, name = setting.rpartition(".")
+        if isinstance(value, list):
+            value = ",".join(value) if name in JOINED else value[0] if len(value) == 1 else [*map(Path, value)]
+        (given.setdefault(section, {}) if section else given)[name] = None if value == [] else value
+    return Study.from_file(file, **given) if file else Study().updated(**given)
 
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    from mi_emotions import progress
-
     for variable, value in (("HF_HUB_DISABLE_TELEMETRY", "1"), ("TRANSFORMERS_VERBOSITY", "error")):
         os.environ.setdefault(variable, value)
     if not sys.stderr.isatty():
@@ -106,7 +93,6 @@ def _plain_errors() -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("mi_emotions")
     log.handlers, log.propagate = [logging.StreamHandler()], False
-    progress.console.quiet = os.environ.get("RANK", "0") != "0"
     go_on = "Finished work is kept: run the same command again to go on."
     try:
         yield
@@ -135,7 +121,7 @@ def _plain_errors() -> Iterator[None]:
             1,
         )
     finally:
-        log.handlers, log.propagate, progress.console.quiet = [], True, True
+        log.handlers, log.propagate = [], True
 
 
 def _stop(message: str, status: int) -> None:

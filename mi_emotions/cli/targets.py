@@ -1,72 +1,95 @@
-"""The commands that run experiments."""
+"""The commands that run experiments. Each experiment's own is made from its declaration."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from mi_emotions.cli.app import INPUTS, MODEL, command
-from mi_emotions.errors import CheckError
-
-if TYPE_CHECKING:
-    from mi_emotions.experiments.results import Result
-
-SAE = ("layer", "width", "k", "rate", "epochs", "patience", "batch", "extra_text", "extra_stories")
+from mi_emotions.errors import CheckError, InputError
+from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
+from mi_emotions.framework.study import Study
 
 
-def _run(study: Any, *targets: str, afresh: bool = False) -> list["Result"]:
-    from mi_emotions.pipeline import Pipeline
-    from mi_emotions.store import rank
-
-    pipeline = Pipeline(study)
-    results = pipeline.run(targets, afresh)
-    if rank()[0] == 0:
+def _tell(results: Sequence[Any], folder: Path) -> None:
+    if os.environ.get("RANK", "0") == "0":
         lines = [str(finding) for result in results for finding in result.findings()]
         notes = dict.fromkeys(f"Note: {note}" for result in results for note in result.record.notes)
-        print("", *lines, *notes, f"Report: {pipeline.folder / 'report.html'}", sep="\n")
+        print("", *lines, *notes, f"Report: {folder / 'report.html'}", sep="\n")
+
+
+def _run(study: Study, targets: Sequence[Experiment[Any, Any]], afresh: bool = False) -> list[Any]:
+    from mi_emotions.framework.runner import Runner
+
+    with Runner(study) as runner:
+        results = runner.run(targets, afresh)
+    _tell(results, runner.folder)
     return results
 
 
-@command(*INPUTS, circumplex=("layer",))
-def circumplex(study: Any) -> None:
-    """How are emotions laid out in the residual stream?"""
-    _run(study, "circumplex")
+def _add_command(experiment: Experiment[Any, Any]) -> None:
+    def target(study: Study) -> None:
+        _run(study, [*experiment.tells, experiment])
+
+    target.__doc__ = experiment.question
+    options = (name if "." in name else f"{experiment.name}.{name}" for name in experiment.options)
+    command(*INPUTS, *options, name=experiment.name)(target)
 
 
-@command(*INPUTS, sae=SAE)
-def sae(study: Any) -> None:
-    """Train a top-k sparse autoencoder, and grade it."""
-    _run(study, "sae")
+for declared in EXPERIMENTS.values():
+    if declared.runs_a_model:
+        _add_command(declared)
 
 
-@command(*INPUTS, features=("sae",), sae=SAE)
-def features(study: Any) -> None:
-    """Which sparse features carry the emotions?"""
-    _run(study, "features")
+@command(*INPUTS, "patching.positions", name="all")
+def everything(study: Study) -> None:
+    """Run both studies' experiments in order, and stop at the first failure."""
+    _run(study, [EXPERIMENTS[name] for name in study.experiments])
 
 
-@command(*INPUTS)
-def flip(study: Any) -> None:
-    """Does the model track valence, or only topic?"""
-    _run(study, "flip")
+@command(*INPUTS, name="run", before="file")
+def run_own(
+    study: Study, file: Annotated[Path, typer.Argument(help="A Python file that declares experiments.")]
+) -> None:
+    """Run your own experiments, with resuming, provenance and a report."""
+    _run(study, [one for one in EXPERIMENTS.values() if not one.is_built_in and one.source == file])
 
 
-@command(*INPUTS, patching=("positions",))
-def patching(study: Any) -> None:
-    """At what depth? Does bad news come before good?"""
-    _run(study, "flip", "patching")
+@command("out", "seed", "columns")
+def geometry(
+    study: Study,
+    file: Annotated[
+        Path, typer.Argument(help="An .npz with activations and emotion, and optionally layers and topic.")
+    ],
+    ratings: Annotated[
+        list[str] | None, typer.Option(help="Tables of human ratings. Default: the bundled ones.")
+    ] = None,
+    components: Annotated[int, typer.Option(help="How many principal components are tested.")] = 4,
+    remove_neutral: Annotated[
+        bool, typer.Option("--remove-neutral", help="Project out the file's neutral array.")
+    ] = False,
+    rescale_outliers: Annotated[bool, typer.Option(help="Scale outsized dimensions down first.")] = True,
+) -> None:
+    """Test for a circumplex in activations that were captured elsewhere."""
+    from mi_emotions.experiments.geometry import geometry as find
+    from mi_emotions.experiments.geometry.run import read_arrays
+    from mi_emotions.framework import folders
 
-
-@command(*INPUTS, steering=("layer",))
-def steering(study: Any) -> None:
-    """Move the model's emotion, and measure how far it moved."""
-    _run(study, "steering")
-
-
-@command(*INPUTS, name="all", patching=("positions",))
-def everything(study: Any) -> None:
-    """Run every experiment in order, and stop at the first failure."""
-    _run(study, *study.experiments)
+    arrays = read_arrays(file)
+    if remove_neutral and "neutral" not in arrays:
+        raise InputError(f"{file.name} has no array 'neutral' to project out.")
+    arrays |= {"ratings": ratings or None, "neutral": arrays["neutral"] if remove_neutral else None}
+    found = find(
+        **arrays,
+        components=components,
+        rescale_outliers=rescale_outliers,
+        columns=study.columns,
+        name=file.stem,
+        seed=study.seed,
+    )
+    _tell([found], folders.keep(found, study.out, str(file.absolute().with_suffix(""))))
 
 
 @command()
@@ -78,33 +101,32 @@ def rerun(
     dtype: Annotated[str | None, typer.Option(help="To match the record's dtype on other hardware.")] = None,
 ) -> None:
     """Compute a stored result again from its own record."""
-    from mi_emotions.experiments.results import read_record
-    from mi_emotions.pipeline import study_of
+    from mi_emotions.framework.records import read_record
+    from mi_emotions.framework.runner import study_of
 
     file = file / "result.json" if file.is_dir() else file
     record = read_record(file)
     study = study_of(record, file, model=model, out=out, device=device, dtype=dtype)
-    new = _run(study, record.experiment, afresh=True)[0].record
+    new = _run(study, [EXPERIMENTS[record.experiment]], afresh=True)[0].record
     if new.figures == record.figures:
         print("Every figure is the same as before.")
     else:
         then, now = ({"dtype": r.dtype, "device": r.device, **r.versions} for r in (record, new))
-        changes = ", ".join(
-            f"{name} {then.get(name)} to {value}" for name, value in now.items() if then.get(name) != value
-        )
+        changes = [f"{name} {then.get(name)} to {value}" for name, value in now.items() if then.get(name) != value]
+        changes += ["the experiment's code"] * (new.code != record.code)
         print(
             "Some figures differ from before. What changed: "
-            f"{changes or 'nothing that is recorded, so perhaps the processor'}."
+            f"{', '.join(changes) or 'nothing that is recorded, so perhaps the processor'}."
         )
 
 
 @command(*MODEL)
-def check(study: Any) -> None:
+def check(study: Study) -> None:
     """Check that hooks, padding, packing and steering are right on a model."""
-    from mi_emotions.experiments.check import check as run_checks
-    from mi_emotions.pipeline import Pipeline
+    from mi_emotions.framework.runner import Runner
+    from mi_emotions.tasks.checking import check as run_checks
 
-    checks = run_checks(Pipeline(study).model(precise=True), study)
+    checks = run_checks(Runner(study).model(precise=True), study)
     print(*checks, sep="\n")
     if failed := [repr(one.name) for one in checks if not one.passed]:
         raise CheckError(f"Check {' and '.join(failed)} failed.")

@@ -56,6 +56,11 @@ def rated_texts() -> dict[str, tuple[float, float]]:
         return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in csv.DictReader(file)}
 
 
+def all_stories() -> tuple[list[Story], dict[str, tuple[float, float]]]:
+    """All that bundled axes learn from."""
+    return stories() + sentences(), rated_texts()
+
+
 def triples() -> list[Triple]:
     return read_triples(FOLDER / "triples.csv")
 

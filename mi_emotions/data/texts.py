@@ -43,9 +43,6 @@ class Texts:
             return inputs.iter_texts(self.files, [name for name in self.rated if name], self._mapping)
         return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._texts, 1))
 
-    def place(self, row: TextRow) -> str:
-        return row.place
-
     def ratings(self, row: TextRow) -> list[float | None]:
         return [inputs.number(row, name) if name else None for name in self.rated]
 

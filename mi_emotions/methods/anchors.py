@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, expect
 from mi_emotions.models.backend import Metric
 from mi_emotions.models.chat import Chat
 
@@ -64,6 +64,17 @@ class Anchors:
 
 
 def valence_score(chat: Chat, positive: Sequence[str], negative: Sequence[str]) -> Metric:
-    """The score of one anchor set, as a metric for `Model.patch` and `Model.score`."""
+    """The score of one anchor set, as a metric for `Model.patch` and `Model.score`.
+
+    Args:
+        chat: `model.chat`.
+        positive: The words whose mean log-probability counts for the score.
+        negative: Those whose mean counts against it.
+
+    Example:
+        >>> metric = me.valence_score(model.chat, ["great", "glad"], ["sorry"])
+    """
+    expect(chat, Chat, "chat", "model.chat")
+    positive, negative = ([side] if isinstance(side, str) else side for side in (positive, negative))
     metric = Anchors.build(chat, {"given": (positive, negative)}).metric
     return Metric(lambda logits: metric.function(logits)[:, 0], metric.tokens)

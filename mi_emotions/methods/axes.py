@@ -8,14 +8,17 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from jaxtyping import Float
-from safetensors import safe_open
+from jaxtyping import Float, Int
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mi_emotions.errors import InputError
+from mi_emotions.data.builtin import NEUTRAL
+from mi_emotions.errors import InputError, expect
 from mi_emotions.models.directions import Direction, ModelId, hook_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MIN_HELD_OUT_R = 0.3
+"""An axis under this gives no scores unless they are asked for."""
 
 
 @dataclass(frozen=True)
@@ -31,39 +34,58 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Axes:
+    """A pair of axes and the emotions' own vectors, at one layer of one model."""
+
     site: Site
     labels: tuple[str, str]
     """`valence` and `arousal`, or `pc1` and the like for a component that nothing could name."""
     unit: str
     """Of `scores`: `rating`, from 1 to 9, for fitted axes, and `sigma` for principal ones."""
     emotions: tuple[str, ...]
-    directions: Float[Tensor, "2 width"]
+    directions: Float[Tensor, "2 d_model"]
     """Unit length."""
     sigma: Float[Tensor, "2"]
     """The standard deviation of the emotions' projections on each direction."""
-    centre: Float[Tensor, " width"]
+    centre: Float[Tensor, " d_model"]
     """The mean of all emotions."""
-    vectors: Float[Tensor, "emotion width"]
+    vectors: Float[Tensor, "emotion d_model"]
     """Each emotion's mean, less the centre."""
-    metric: Float[Tensor, " width"]
+    metric: Float[Tensor, " d_model"]
     """The weight of each dimension in a comparison: 1, or less for an outsized one."""
-    weights: Float[Tensor, "2 width"]
+    weights: Float[Tensor, "2 d_model"]
     offset: Float[Tensor, "2"]
+    held_out_r: tuple[float | None, ...] = (None, None)
+    """How well each axis rated emotions that were left out of its fit, where that was measured."""
+
+    @property
+    def failed(self) -> list[bool]:
+        return [r is not None and r < MIN_HELD_OUT_R for r in self.held_out_r]
 
     def __repr__(self) -> str:
         site = self.site
         return f"Axes({' and '.join(self.labels)}, {site.readout} readout, layer {site.layer} of {site.model.name})"
 
-    def project(self, h: Float[Tensor, "... width"]) -> Float[Tensor, "... 2"]:
+    def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.directions.T
 
-    def scores(self, h: Float[Tensor, "... width"]) -> Float[Tensor, "... 2"]:
+    def scores(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.weights.T + self.offset
 
-    def similarity(self, h: Float[Tensor, "... width"]) -> Float[Tensor, "... emotion"]:
+    def similarity(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... emotion"]:
         """The cosine with each emotion's vector."""
         normalize = torch.nn.functional.normalize
         return normalize((h - self.centre) * self.metric, dim=-1) @ normalize(self.vectors * self.metric, dim=-1).T
+
+    def ratings(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
+        """`scores`, kept within the scale if they have one."""
+        return self.scores(h).clamp(1, 9) if self.unit == "rating" else self.scores(h)
+
+    def nearest(self, h: Float[Tensor, "... d_model"]) -> Int[Tensor, "..."]:
+        """The index of the nearest emotion, or −1 for a text that is neutral."""
+        return self.similarity(h).argmax(-1)
+
+    def name(self, index: int) -> str:
+        return NEUTRAL if index < 0 else self.emotions[index]
 
     def axis(self, label: str) -> Direction:
         if label not in self.labels:
@@ -84,7 +106,7 @@ class Axes:
 
     def emotion(self, name: str) -> Direction:
         """Strength 1 adds the emotion's whole vector."""
-        if name.lower() not in self.emotions:
+        if expect(name, str, "name", "an emotion's name").lower() not in self.emotions:
             raise InputError(f"Unknown emotion {name!r}: these axes have {', '.join(self.emotions)}.")
         return Direction.along(name, self.vectors[self.emotions.index(name.lower())], self.site.layer, self.site.model)
 
@@ -95,7 +117,9 @@ class Axes:
         return Direction.along(f"{degrees:g}°", step, self.site.layer, self.site.model)
 
 
-TENSORS = [field.name for field in fields(Axes) if field.name not in ("site", "labels", "unit", "emotions")]
+TENSORS = [
+    field.name for field in fields(Axes) if field.name not in ("site", "labels", "unit", "emotions", "held_out_r")
+]
 
 
 def axes_to_bytes(pairs: Mapping[str, Axes]) -> bytes:
@@ -110,6 +134,7 @@ def axes_to_bytes(pairs: Mapping[str, Axes]) -> bytes:
                 "labels": axes.labels,
                 "unit": axes.unit,
                 "emotions": axes.emotions,
+                "held_out_r": axes.held_out_r,
             }
         )
         for name, axes in pairs.items()
@@ -118,15 +143,30 @@ def axes_to_bytes(pairs: Mapping[str, Axes]) -> bytes:
 
 
 def load_axes(path: str | Path) -> dict[str, Axes]:
-    """Every pair of axes in an `axes.safetensors`, by name."""
-    pairs = {}
-    with safe_open(path, "pt") as file:
+    """Every pair of axes in an `axes.safetensors`, by name.
+
+    Example:
+        >>> axes = me.load_axes("results/smollm2-360m/circumplex/axes.safetensors")["default"]
+    """
+    pairs, path = {}, Path(expect(path, str | Path, "path", "a file's path")).expanduser()
+    try:
+        opened = safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged, or is no axes.safetensors.") from error
+    with opened as file:
         metadata = dict(file.metadata() or {})
-        if metadata.pop("format_version", None) != str(FORMAT_VERSION):
-            raise InputError(f"{Path(path).name} does not hold axes that this release can read.")
+        if metadata.pop("format_version", None) not in ("1", "2") or "checksum" in metadata:
+            raise InputError(f"{path.name} does not hold axes that this release can read.")
         for name in sorted(metadata):
             about = json.loads(metadata[name])
             site = Site(ModelId(**about["model"]), about["layer"], about["readout"], about["question"], about["cue"])
             tensors = {part: file.get_tensor(f"{name}.{part}").clone() for part in TENSORS}
-            pairs[name] = Axes(site, tuple(about["labels"]), about["unit"], tuple(about["emotions"]), **tensors)
+            pairs[name] = Axes(
+                site,
+                tuple(about["labels"]),
+                about["unit"],
+                tuple(about["emotions"]),
+                **tensors,
+                held_out_r=tuple(about.get("held_out_r", (None, None))),
+            )
     return pairs

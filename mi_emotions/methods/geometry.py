@@ -61,29 +61,29 @@ class Emotions:
 class RatedTexts:
     """Single texts at one site, each with ratings of its own."""
 
-    x: Float[Tensor, "text width"]
+    x: Float[Tensor, "text d_model"]
     ratings: Float[Tensor, "text 2"]
     labels: Int[np.ndarray, " text"]
     """The emotion whose rating a text carries, or −1."""
 
 
 def whiten(
-    slopes: Float[Tensor, "2 width"], scatter: Float[Tensor, "row width"], shrinkage: float
-) -> Float[Tensor, "2 width"]:
+    slopes: Float[Tensor, "2 d_model"], scatter: Float[Tensor, "row d_model"], shrinkage: float
+) -> Float[Tensor, "2 d_model"]:
     """`slopes` times the inverse of `scatter`'s shrunk Gram matrix, solved in whichever space is smaller."""
-    rows, width = scatter.shape
-    penalty = shrinkage * scatter.square().sum() / width
+    rows, d_model = scatter.shape
+    penalty = shrinkage * scatter.square().sum() / d_model
     if not penalty:
         return slopes
     slopes, scatter = slopes / penalty, scatter / penalty.sqrt()
-    if width <= rows:
-        return torch.linalg.solve(torch.eye(width) + linear(scatter.T, scatter.T), slopes.T).T
+    if d_model <= rows:
+        return torch.linalg.solve(torch.eye(d_model) + linear(scatter.T, scatter.T), slopes.T).T
     return slopes - torch.linalg.solve(torch.eye(rows) + linear(scatter, scatter), scatter @ slopes.T).T @ scatter
 
 
 def group_means(
-    x: Float[Tensor, "row width"], groups: Int[np.ndarray, " row"], count: int
-) -> Float[Tensor, "group width"]:
+    x: Float[Tensor, "row d_model"], groups: Int[np.ndarray, " row"], count: int
+) -> Float[Tensor, "group d_model"]:
     index = torch.from_numpy(groups)
     return x.new_zeros(count, x.shape[1]).index_add(0, index, x) / torch.bincount(index, minlength=count)[:, None]
 
@@ -103,16 +103,16 @@ def name_components(
     return selection
 
 
-class Cloud:
-    """The stories that axes are fitted on, at one site."""
+class EmotionVectors:
+    """Each emotion's mean at one site, and the stories behind it, from which axes are fitted."""
 
     def __init__(
         self,
-        x: Float[Tensor, "story width"],
+        x: Float[Tensor, "story d_model"],
         labels: Int[np.ndarray, " story"],
         emotions: Emotions,
         rescale: bool = True,
-        neutral: Float[Tensor, " width"] | None = None,
+        neutral: Float[Tensor, " d_model"] | None = None,
     ) -> None:
         x, self.labels, self.emotions = x[torch.from_numpy(labels >= 0)], labels[labels >= 0], emotions
         means = group_means(x, self.labels, len(emotions.names))
@@ -135,18 +135,18 @@ class Cloud:
     def variance_explained(self) -> Float[Tensor, " component"]:
         return self._svd[0].square() / self._svd[0].square().sum().clamp(min=1e-30)
 
-    def components(self, top: int) -> Float[Tensor, "component width"]:
+    def components(self, top: int) -> Float[Tensor, "component d_model"]:
         """Principal components of the emotion vectors, as unit directions on raw activations."""
         return normalize(self._svd[1][: min(top, len(self.vectors) - 1)] * self.metric, dim=-1)
 
-    def coordinates(self, x: Float[Tensor, "story width"], top: int) -> Float[np.ndarray, "story component"]:
+    def coordinates(self, x: Float[Tensor, "story d_model"], top: int) -> Float[np.ndarray, "story component"]:
         return ((x - self.centre) @ self.components(top).T).double().numpy()
 
     def own_coordinates(self, top: int) -> Float[np.ndarray, "emotion component"]:
         return (self.vectors @ self.components(top).T).double().numpy()
 
     def accuracy(
-        self, x: Float[Tensor, "story width"], labels: Int[np.ndarray, " story"]
+        self, x: Float[Tensor, "story d_model"], labels: Int[np.ndarray, " story"]
     ) -> Bool[np.ndarray, " story"]:
         """Whether each story is nearest, by cosine, to its own emotion's vector."""
         nearness = ((x - self.centre) * self.metric) @ normalize(self.vectors * self.metric, dim=-1).T
@@ -168,7 +168,7 @@ class Cloud:
         return self._axes(site, ("valence", "arousal"), "rating", directions, weights, offset)
 
     def left_out_scores(
-        self, x: Float[Tensor, "story width"], labels: Int[np.ndarray, " story"], texts: RatedTexts | None = None
+        self, x: Float[Tensor, "story d_model"], labels: Int[np.ndarray, " story"], texts: RatedTexts | None = None
     ) -> Float[np.ndarray, "story 2"]:
         """Each story's ratings, from axes that were fitted with no text of its emotion. NaN if it is unrated."""
         scores = np.full((len(x), 2), np.nan)
@@ -202,11 +202,11 @@ class Cloud:
         weights = whiten((ratings - ratings.mean(0)).T @ scatter, scatter, TEXT_SHRINKAGE) * self.metric
         return weights, ratings.mean(0) - weights @ x.mean(0)
 
-    def _centred(self, x: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+    def _centred(self, x: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
         x = x - self.centre
         return x if self.away is None else x - torch.outer(x @ self.away, self.away)
 
-    def _sigma(self, directions: Float[Tensor, "2 width"]) -> Float[Tensor, "2"]:
+    def _sigma(self, directions: Float[Tensor, "2 d_model"]) -> Float[Tensor, "2"]:
         return (self.vectors @ directions.T).std(0)
 
     def _axes(

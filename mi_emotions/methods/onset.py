@@ -67,7 +67,7 @@ def differing_spans(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def find_onsets(
-    read: Callable[[int], Float[Tensor, "triple 3 width"]], n_layers: int, seed: int
+    read: Callable[[int], Float[Tensor, "triple 3 d_model"]], n_layers: int, seed: int
 ) -> tuple[Onsets, Float[np.ndarray, "measure condition layer 3"]]:
     """`read` gives a layer's good, bad and neutral spans. Also returns the curves, each with its interval."""
     triples = len(read(0))
@@ -90,7 +90,7 @@ def find_onsets(
 
 
 def _measures(
-    spans: Float[Tensor, "triple 3 width"], weights: Float[np.ndarray, "draw group"]
+    spans: Float[Tensor, "triple 3 d_model"], weights: Float[np.ndarray, "draw group"]
 ) -> Float[np.ndarray, "measure condition draw"]:
     spans = spans.double() * dimension_weights(spans[:, 2].std(0))  # a dimension that carries news is no outlier
     groups, differences = np.arange(len(spans)) % weights.shape[1], spans[:, :2] - spans[:, 2:]

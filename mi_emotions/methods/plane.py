@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mi_emotions.methods import statistics
 from mi_emotions.methods.alignment import Alignment, align, facing, left_out_r
-from mi_emotions.methods.geometry import MIN_RATED, POLES, Cloud, Emotions, group_means, name_components
+from mi_emotions.methods.geometry import MIN_RATED, POLES, Emotions, EmotionVectors, group_means, name_components
 from mi_emotions.methods.splits import Split
 from mi_emotions.methods.statistics import ALPHA, Estimate, finite, pearson, show_p
 from mi_emotions.methods.verdicts import Outcome, Verdict, all_of, decide
@@ -35,7 +35,7 @@ PLANE_RULE = (
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class Dataset:
     """Which emotion each story has, which part of the split it is in, and how axes are fitted."""
 
     emotions: Emotions
@@ -47,8 +47,10 @@ class Design:
     def rows(self, *parts: str) -> Bool[np.ndarray, " story"]:
         return self.split.mask(*parts) & (self.labels >= 0)
 
-    def cloud(self, x: Float[Tensor, "story width"], *parts: str, neutral: Tensor | None = None) -> Cloud:
-        return Cloud(x[self.rows(*parts)], self.labels[self.rows(*parts)], self.emotions, self.rescale, neutral)
+    def vectors(self, x: Float[Tensor, "story d_model"], *parts: str, neutral: Tensor | None = None) -> EmotionVectors:
+        return EmotionVectors(
+            x[self.rows(*parts)], self.labels[self.rows(*parts)], self.emotions, self.rescale, neutral
+        )
 
     def testable(self, top: int) -> int:
         """`top` components, or fewer where so many would fit the few rated emotions by chance."""
@@ -72,7 +74,7 @@ class Design:
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer:
+class Projections:
     """Principal components fitted on some topics and applied to others, at every layer."""
 
     fitted_on: Float[np.ndarray, "layer emotion component"]
@@ -81,25 +83,27 @@ class Transfer:
     variance: Float[np.ndarray, "layer component"]
 
 
-@dataclass(frozen=True)
-class Judgement:
+@dataclass(frozen=True, kw_only=True)
+class PlaneFit:
+    """The fields with a default are missing from results of format 1."""
+
     layer: int
-    top: int
+    top: int | None = None
     """How many components were tested."""
-    emotions: int
+    emotions: int | None = None
     """How many are rated."""
     components: list[int]
     """Which principal components, counted from 1, best part happy from sad and excited from calm."""
-    named: list[float | None]
+    named: Sequence[float | None] = (None, None)
     """The correlations of those two with human valence and arousal."""
-    variance: list[float]
+    variance: Sequence[float] = ()
     valence: Estimate
     arousal: Estimate
     procrustes: Estimate
     accuracy: Estimate
-    reliability: float | None
+    reliability: float | None = None
     """The lowest correlation of a component's coordinates between seen and unseen topics."""
-    alignment: Alignment | None
+    alignment: Alignment | None = None
     p: float | None
     """The largest of the three tests' p-values."""
     outcome: Outcome
@@ -125,7 +129,7 @@ def _plane_outcome(found: Alignment | None, reliability: float | None) -> Outcom
     return all_of(*axes, "inconclusive" if is_flat else "holds")
 
 
-def verdicts(judged: Judgement, of: str) -> tuple[Verdict, Verdict, Verdict]:
+def verdicts(judged: PlaneFit, of: str) -> tuple[Verdict, Verdict, Verdict]:
     """On the plane, valence and arousal. `of` names the activations, as in `the cued readout`."""
     found, where = judged.alignment, f"the top {judged.top} components of {of} (layer {judged.layer})"
     plane = Verdict(claim=f"A circumplex lies in {where}", verdict=judged.outcome, evidence="", rule=PLANE_RULE)
@@ -160,52 +164,52 @@ def verdicts(judged: Judgement, of: str) -> tuple[Verdict, Verdict, Verdict]:
     return plane.model_copy(update={"evidence": evidence}), valence, arousal
 
 
-class Survey:
+class LayerSearch:
     """One readout at every layer."""
 
     def __init__(
         self,
-        read: Callable[[int], Float[Tensor, "story width"]],
+        read: Callable[[int], Float[Tensor, "story d_model"]],
         layers: Sequence[int],
-        design: Design,
+        dataset: Dataset,
         top: int,
         neutral: Callable[[int], Tensor | None] = lambda layer: None,
     ) -> None:
-        self.design, self.layers, self.top = design, list(layers), design.testable(top)
+        self.dataset, self.layers, self.top = dataset, list(layers), dataset.testable(top)
         trials: dict[str, list[tuple[np.ndarray, ...]]] = {"validation": [], "test": []}
         for layer in layers:
             x = read(layer)
             for part, fit_on in (("validation", ["train"]), ("test", ["train", "validation"])):
-                cloud, rows = design.cloud(x, *fit_on, neutral=neutral(layer)), design.rows(part)
-                unseen = design.means(cloud.coordinates(x[rows], self.top), part)
-                correct = cloud.accuracy(x[rows], design.labels[rows])
+                fit, rows = dataset.vectors(x, *fit_on, neutral=neutral(layer)), dataset.rows(part)
+                unseen = dataset.means(fit.coordinates(x[rows], self.top), part)
+                correct = fit.accuracy(x[rows], dataset.labels[rows])
                 trials[part].append(
-                    (cloud.own_coordinates(self.top), unseen, correct, cloud.variance_explained[:4].numpy())
+                    (fit.own_coordinates(self.top), unseen, correct, fit.variance_explained[:4].numpy())
                 )
-        self.validation, self.test = (Transfer(*map(np.stack, zip(*trials[part], strict=True))) for part in trials)
+        self.validation, self.test = (Projections(*map(np.stack, zip(*trials[part], strict=True))) for part in trials)
 
-    def judge(self, candidates: Sequence[int]) -> Judgement:
+    def judge(self, candidates: Sequence[int]) -> PlaneFit:
         """At the candidate layer that fits the ratings best on validation topics, or with none is most accurate."""
-        design, emotions, places = self.design, self.design.emotions, [self.layers.index(at) for at in candidates]
+        dataset, emotions, places = self.dataset, self.dataset.emotions, [self.layers.index(at) for at in candidates]
         best, found = int(self.validation.correct[places].mean(-1).argmax()), None
         if emotions.rated.any():
             parts = self.validation.fitted_on, self.validation.unseen, self.test.unseen
             train, validation, test = (part[places][:, emotions.rated] for part in parts)
-            best, found = align(train, validation, test, emotions.ratings[emotions.rated], design.seed)
+            best, found = align(train, validation, test, emotions.ratings[emotions.rated], dataset.seed)
         seen, unseen = self.test.fitted_on[places[best]], self.test.unseen[places[best]]
-        reliability = None if design.split.in_sample else float(np.nan_to_num(pearson(seen.T, unseen.T)).min())
+        reliability = None if dataset.split.in_sample else float(np.nan_to_num(pearson(seen.T, unseen.T)).min())
         selection = name_components(seen, emotions.poles)
-        return Judgement(
+        return PlaneFit(
             layer=candidates[best],
             top=self.top,
             emotions=int(emotions.rated.sum()),
             components=(np.abs(selection).argmax(0) + 1).tolist(),
-            named=[r.value for r in design.correlations(unseen @ selection)],
+            named=[r.value for r in dataset.correlations(unseen @ selection)],
             variance=self.test.variance[places[best]].tolist(),
             valence=found.valence.r if found else Estimate(None),
             arousal=found.arousal.r if found else Estimate(None),
             procrustes=Estimate(self._plane_fit(self.plane(candidates[best]))),
-            accuracy=design.accuracy(self.test.correct[places[best]]),
+            accuracy=dataset.accuracy(self.test.correct[places[best]]),
             reliability=reliability,
             alignment=found,
             p=max(found.valence.p, found.arousal.p, found.weakest_p) if found else None,
@@ -214,7 +218,7 @@ class Survey:
 
     def plane(self, layer: int) -> Float[np.ndarray, "emotion 2"]:
         """The test topics' emotions in σ: turned to face the human plane, or with no ratings on the named axes."""
-        emotions, at = self.design.emotions, self.layers.index(layer)
+        emotions, at = self.dataset.emotions, self.layers.index(layer)
         seen, unseen = self.test.fitted_on[at], self.test.unseen[at]
         turn = name_components(seen, emotions.poles)
         if emotions.rated.any():
@@ -223,18 +227,35 @@ class Survey:
 
     def _plane_fit(self, coordinates: Float[np.ndarray, "emotion 2"]) -> float | None:
         """The share of the human plane's variance that the best rotation and scale of this one explains."""
-        emotions = self.design.emotions
+        emotions = self.dataset.emotions
         if not emotions.rated.any() or not np.ptp(coordinates[emotions.rated], axis=0).any():
             return None
         return finite(1 - procrustes(emotions.ratings[emotions.rated], coordinates[emotions.rated])[2])
 
     def table(self, readout: str) -> pd.DataFrame:
         """Each layer on each part of the split: r with each emotion left out, accuracy and variance explained."""
-        emotions, rows = self.design.emotions, []
+        emotions, rows = self.dataset.emotions, []
         for part, transfer in (("validation", self.validation), ("test", self.test)):
             for at, layer in enumerate(self.layers):
                 valence, arousal = left_out_r(transfer.unseen[at][emotions.rated], emotions.ratings[emotions.rated])
                 row = {"readout": readout, "topics": part, "layer": layer, "valence_r": valence, "arousal_r": arousal}
                 shares = {f"pc{n}_variance": share for n, share in enumerate(transfer.variance[at], 1)}
-                rows.append(row | {"accuracy": self.design.accuracy(transfer.correct[at]).value} | shares)
+                rows.append(row | {"accuracy": self.dataset.accuracy(transfer.correct[at]).value} | shares)
         return pd.DataFrame(rows).astype({"accuracy": float})
+
+
+def unrated_notes(emotions: Emotions) -> list[str]:
+    unrated = [name for name, rated in zip(emotions.names, emotions.rated, strict=True) if not rated]
+    if not emotions.rated.any():
+        return [
+            f"Left out for want of ratings for {MIN_RATED} or more emotions: agreement with people, and fitted axes. "
+            "Give them with --ratings."
+        ]
+    listed = ", ".join(unrated[:12]) + (f" and {len(unrated) - 12} more" if len(unrated) > 12 else "")
+    return [f"Placed, but left out of correlations and fits for want of a rating: {listed}."] if unrated else []
+
+
+def cosine_table(name: str, emotions: Sequence[str], vectors: Float[Tensor, "emotion d_model"]) -> pd.DataFrame:
+    unit = torch.nn.functional.normalize(vectors, dim=-1)
+    pairs = pd.MultiIndex.from_product([emotions] * 2, names=["emotion", "other"])
+    return pd.DataFrame({"axes": name, "cosine": (unit @ unit.T).flatten().numpy()}, pairs).reset_index()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from mi_emotions.models.generation import Request
-from mi_emotions.models.model import MAX_BATCH, Model
+from mi_emotions.models.model import Model
+from mi_emotions.models.network import MAX_BATCH
 from mi_emotions.store import Store, Tensors, even_chunks, read_tensor
 
 NO_TOKEN = -1

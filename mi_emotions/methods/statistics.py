@@ -21,7 +21,7 @@ Sample = Float[np.ndarray, " n"]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure and its 95% interval."""
+    """A number and its 95% interval. It formats like a number, and its methods give a verdict's outcome."""
 
     value: float | None
     low: float | None = None
@@ -84,13 +84,18 @@ def jackknife(statistic: Callable[[Bool[np.ndarray, " row"]], Any], units: np.nd
 
 
 def mean(values: Sample, units: np.ndarray | None = None) -> Estimate:
-    """With Student's interval, over `units` if rows share them."""
+    """The mean of `values`, with Student's interval. Rows with the same one of `units` count as one.
+
+    Example:
+        >>> me.statistics.mean([0.2, 0.5, 0.4, 0.1]).above(0)
+    """
+    values = np.asarray(values, dtype=float)
     return jackknife(lambda rows: values[rows].mean(), np.arange(len(values)) if units is None else units)
 
 
 def share(hits: Bool[np.ndarray, " n"], units: np.ndarray | None = None) -> Estimate:
     """With Wilson's interval. Rows that share a unit count for as much as their agreement leaves them worth."""
-    if not len(hits):
+    if not len(hits := np.asarray(hits, dtype=bool)):
         return Estimate(None)
     p, size, z = float(hits.mean()), float(len(hits)), float(special.ndtri(1 - ALPHA / 2))
     if units is not None:
@@ -111,6 +116,7 @@ def pearson(x: Float[np.ndarray, "... n"], y: Float[np.ndarray, "... n"]) -> Flo
 
 def correlation(x: Sample, y: Sample, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
     """Pearson's r, or with `ranks` Spearman's ρ, with a jackknife interval on Fisher's z."""
+    x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
     scale, limit = stats.rankdata if ranks else np.asarray, 1 - 1e-12
     z = jackknife(
         lambda rows: np.arctanh(np.clip(pearson(scale(x[rows]), scale(y[rows])), -limit, limit)),
@@ -128,5 +134,17 @@ def test(function: Callable[..., Any], *samples: Sample, **options: Any) -> tupl
     return finite(result.statistic), finite(result.pvalue)
 
 
+def paired_p(differences: Sample, seed: int = 0, draws: int = 9999) -> float:
+    """A one-sided permutation test that paired `differences` lie above 0. The null flips their signs at random.
+
+    Example:
+        >>> me.statistics.paired_p(after - before)
+    """
+    differences, random = np.asarray(differences, dtype=float), np.random.default_rng(seed)
+    null = [random.choice([-1, 1], len(differences)) @ differences for _ in range(draws)]
+    return permutation_p(differences.sum(), np.array(null))
+
+
 def permutation_p(observed: float, null: Sample) -> float:
-    return float((1 + (null >= observed - 1e-12).sum()) / (1 + len(null)))
+    """The rank p of a statistic among its values under the null. It is never 0."""
+    return float((1 + (np.asarray(null) >= observed - 1e-12).sum()) / (1 + len(null)))

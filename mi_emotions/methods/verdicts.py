@@ -12,6 +12,8 @@ Outcome = Literal["holds", "does not hold", "inconclusive"]
 
 
 class Verdict(BaseModel, frozen=True):
+    """A claim, what the evidence says of it, and the rule that decided."""
+
     claim: str
     verdict: Outcome
     evidence: str

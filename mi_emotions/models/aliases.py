@@ -24,6 +24,18 @@ def short_name(model: str) -> str:
     return model.lower() if model.lower() in ALIASES else Path(model).expanduser().absolute().resolve().name
 
 
-def without_home(path: str) -> str:
-    """A folder as a result may name it: the user's home is written as `~`."""
-    return str("~" / Path(path).relative_to(Path.home())) if Path(path).is_relative_to(Path.home()) else path
+def _is_a_path(name: str) -> bool:
+    return name.startswith(("~", ".")) or Path(name).is_absolute() or (bool(name) and Path(name).exists())
+
+
+def location(model: str) -> str:
+    """A hub id, or a folder's whole path with the user's home written as `~`."""
+    if model.lower() in ALIASES or not _is_a_path(model):
+        return full_name(model)
+    path, home = Path(model).expanduser().resolve(), Path.home().resolve()
+    return str("~" / path.relative_to(home) if path.is_relative_to(home) else path)
+
+
+def public_name(name: str) -> str:
+    """As a shared file may give it: a hub id whole, and of a path only the last part."""
+    return Path(name).name if _is_a_path(name) else name

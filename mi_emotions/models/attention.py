@@ -4,11 +4,13 @@ The model's own projections, rotary embeddings and norms run unchanged. Only the
 a query sees is ours, and a `Layout`, passed down with the forward call, answers it.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
+from einops import rearrange, repeat
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import AttentionInterface
@@ -30,6 +32,8 @@ class Layout:
     memory: dict[int, tuple[Heads, Heads]] | None = None
     """Keys and values by layer. A pack fills it; decoding writes at `slot` and reads up to there."""
     slot: int | None = None
+    hooks: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """What to do to the rows before each block. They travel with the call, so that threads do not share them."""
     _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -83,9 +87,9 @@ def _attend(
 ) -> Float[Tensor, "batch token head channel"]:
     batch, heads, queries, channels = query.shape
     if queries == 1:  # the heads that share a key act as its queries, so that each key is read once
-        query = query.reshape(batch, key.shape[1], -1, channels)
+        query = rearrange(query, "batch (key shared) 1 channel -> batch key shared channel", key=key.shape[1])
     elif heads != key.shape[1]:
-        key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
+        key, value = (repeat(x, "b key t c -> b (key shared) t c", shared=heads // x.shape[1]) for x in (key, value))
     if softcap is None:
         out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask.contiguous(), scale=scaling)
     else:

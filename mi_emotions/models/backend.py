@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from mi_emotions.models.chat import Ids, Prompt
 
-Rows = Float[Tensor, "token width"]
+Rows = Float[Tensor, "token d_model"]
 Change = Callable[[Rows], Rows]
 Changes = Mapping[int, Change]
 """What to do to some tokens of the residual stream, by layer."""
@@ -35,13 +35,13 @@ class Branch:
     count: int = 1
     donor: Ids | None = None
     """The prompt whose residuals replace `count` positions. The two prompts align from their ends."""
-    push: Float[Tensor, " width"] | None = None
+    push: Float[Tensor, " d_model"] | None = None
     """Added to the last token."""
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    residuals: Float[Tensor, "layer token width"]
+    residuals: Float[Tensor, "layer token d_model"]
     """Of the whole prompt, in the model's dtype."""
     losses: Float[Tensor, " text_token"] | None
     """The negative log-probability of each token of the text."""

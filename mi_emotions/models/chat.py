@@ -9,7 +9,7 @@ from typing import Any, Literal
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, expect
 
 MAX_TOKENS = 4096
 FIXED_DAY = date(2024, 7, 26)
@@ -56,7 +56,8 @@ class Chat:
 
     def prompt(self, text: str, system: str | None = None, question: str = "", cue: str = "") -> Prompt:
         """`text`, then `question`, in a user's turn, and a reply that begins with `cue`."""
-        if not text.strip():
+        expect(system, str | None, "system", "a text")
+        if not expect(text, str, "text", "a string").strip():
             raise InputError("A text is empty.")
         plain = self.style == "plain text"
         # The first token of any prompt has outsized activations, so a text that is read never comes first.

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, expect
 
 
 def hook_name(layer: int) -> str:
@@ -41,8 +41,10 @@ class ModelId:
 
 @dataclass(frozen=True, eq=False)
 class Direction:
+    """A direction at one layer of one model, for `Model.steer` and `Model.ablate`."""
+
     name: str
-    vector: Float[Tensor, " width"]
+    vector: Float[Tensor, " d_model"]
     """Unit length."""
     layer: int
     scale: float
@@ -50,9 +52,14 @@ class Direction:
     model: ModelId
 
     @classmethod
-    def along(cls, name: str, step: Float[Tensor, " width"], layer: int, model: ModelId) -> "Direction":
-        """The direction in which strength 1 adds `step`."""
-        length = float(step.detach().float().norm())
+    def along(cls, name: str, step: Float[Tensor, " d_model"], layer: int, model: ModelId) -> "Direction":
+        """The direction in which strength 1 adds the vector `step` at `layer` of the model with this identity.
+
+        Example:
+            >>> mine = me.Direction.along("mine", vector, 13, model.id)
+        """
+        expect(model, ModelId, "model", "a model's identity, model.id")
+        length = float(expect(step, Tensor, "step", "a tensor").detach().float().norm())
         if not 0 < length < float("inf"):
             raise InputError(f"The direction {name} has length {length}, so it points nowhere.")
         return cls(name, step.detach().float().cpu() / length, layer, length, model)
@@ -73,8 +80,8 @@ class RowEdits:
 
     def __init__(self, rows: Sequence[Sequence[Edit]], layer: int) -> None:
         here = [[edit for edit in row if edit.direction.layer == layer] for row in rows]
-        width = next(len(edit.direction.vector) for row in here for edit in row)
-        self.vectors = torch.zeros(max(map(len, here)), len(rows), width)
+        d_model = next(len(edit.direction.vector) for row in here for edit in row)
+        self.vectors = torch.zeros(max(map(len, here)), len(rows), d_model)
         self.numbers = torch.zeros(len(self.vectors), 3, len(rows), 1)
         for row, edits in enumerate(here):
             for slot, edit in enumerate(edits):
@@ -82,7 +89,7 @@ class RowEdits:
                 push = edit.strength * edit.direction.scale
                 self.numbers[slot, :, row, 0] = torch.tensor([push, edit.ablation, edit.centre])
 
-    def __call__(self, h: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+    def __call__(self, h: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
         self.vectors, self.numbers = self.vectors.to(h.device), self.numbers.to(h.device)
         edited = h.float()
         for d, (push, ablation, centre) in zip(self.vectors, self.numbers, strict=True):

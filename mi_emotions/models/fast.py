@@ -6,6 +6,7 @@ A bridge cannot do this itself: it forces eager attention, and its hooks cannot 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
 from mi_emotions.models.attention import Heads, Layout
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Rows, Trace, removing
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Rows, Trace
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.packing import PACK_ROWS, Plan, pack_branches, pack_prompts
 
@@ -42,6 +43,8 @@ class Fast:
         self.pack_rows = PACK_ROWS
         config._attn_implementation = attention.NAME
         hardware.with_fast_linears(network)
+        for layer, block in enumerate(self.blocks):
+            block.register_forward_pre_hook(partial(_before_block, layer), with_kwargs=True)
 
     @torch.no_grad()
     def _forward(
@@ -49,18 +52,9 @@ class Fast:
     ) -> Rows:
         """The final, normalised rows. A hook may return more or fewer rows of a pack than it was given."""
 
-        def before(hook: Callable[[Rows], Rows], _block: nn.Module, args: Any, kwargs: Any) -> Any:
-            h = hook(args[0].flatten(0, 1)).unflatten(0, (len(tokens), -1))
-            if kwargs.get("position_embeddings") is not None:
-                alive = tuple(part[:, : h.shape[1]] for part in kwargs["position_embeddings"])
-                kwargs = {**kwargs, "position_embeddings": alive}
-            return (h, *args[1:]), kwargs
-
-        with removing(
-            self.blocks[layer].register_forward_pre_hook(partial(before, hook), with_kwargs=True)
-            for layer, hook in hooks.items()
-        ):
-            output = self.backbone(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
+        output = self.backbone(
+            input_ids=tokens, position_ids=positions, use_cache=False, layout=replace(layout, hooks=hooks)
+        )
         return output.last_hidden_state.flatten(0, 1)
 
     def _run(self, plan: Plan, hooks: Mapping[int, Callable[[Rows], Rows]], memory: Memory | None = None) -> Rows:
@@ -104,7 +98,7 @@ class Fast:
 
     def _read(
         self, plan: Plan, layers: Sequence[int], to_the_end: bool, changes: Changes, changed: Int[Tensor, " row"]
-    ) -> tuple[Float[Tensor, "layer row width"], Rows | None]:
+    ) -> tuple[Float[Tensor, "layer row d_model"], Rows | None]:
         seen: dict[int, Rows] = {}
 
         def visit(layer: int, h: Rows) -> Rows:
@@ -164,6 +158,18 @@ class Fast:
                 for buffer, new in zip(memory[layer], (key, value), strict=True):
                     buffer[rows, :, :end] = new[0][:, index.to(new.device)].transpose(0, 1)
         return memory
+
+
+def _before_block(layer: int, _block: nn.Module, args: Any, kwargs: Any) -> Any:
+    if (hook := kwargs["layout"].hooks.get(layer)) is None:
+        return None
+    h = hook(args[0].flatten(0, 1)).unflatten(0, (len(args[0]), -1))
+    if kwargs.get("position_embeddings") is not None:
+        kwargs = {
+            **kwargs,
+            "position_embeddings": tuple(part[:, : h.shape[1]] for part in kwargs["position_embeddings"]),
+        }
+    return (h, *args[1:]), kwargs
 
 
 def _grow(plan: Plan, layer: int, h: Rows) -> Rows:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mi_emotions.errors import InputError
+from mi_emotions.models import private
 
 # Every pack has its own shapes, and by default oneDNN keeps kernels and buffers for 1,024 of them: over a gigabyte.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
@@ -46,7 +47,7 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and private.cpu_has_bfloat16()
 
 
 def free_memory(device: torch.device) -> int:
@@ -68,8 +69,8 @@ def linear(
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "... outputs"]:
     """`F.linear` without gradients. Torch sends float32 on a CPU to MKL, which beats oneDNN only on Intel."""
-    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if ONEDNN and private.onednn_linear and x.is_cpu and x.dtype == torch.float32 and x.numel():
+        return private.onednn_linear(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
 

@@ -9,6 +9,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
+from mi_emotions.models import private
+
 
 def sharing_weights(network: Any) -> Any:
     """A copy that can be changed freely and takes no memory of its own."""
@@ -41,12 +43,12 @@ def unbridged(lens: Any) -> Any | None:
 
 
 def user_hooks(module: nn.Module) -> list[Any]:
-    """The hooks that a user has put on this model. The libraries' own bookkeeping hooks do not count."""
+    """The hooks that a user has put on this model. The libraries' hooks and ours do not count."""
     hooks = []
     for part in module.modules():
         hooks += getattr(part, "fwd_hooks", None) or []
-        for hook in chain(part._forward_hooks.values(), part._forward_pre_hooks.values()):
-            if not getattr(hook, "__module__", "").startswith(("transformers.", "transformer_lens.")):
+        for hook in private.forward_hooks(part):
+            if not getattr(hook, "__module__", "").startswith(("transformers.", "transformer_lens.", "mi_emotions.")):
                 hooks.append(hook)
     return hooks
 
@@ -68,13 +70,13 @@ def stop_ids(lens: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(stops - {None})
 
 
-def unembedding(lens: Any) -> Float[Tensor, "vocab width"]:
+def unembedding(lens: Any) -> Float[Tensor, "vocab d_model"]:
     """Without the final norm's gain, which is `final_gain`."""
     inner = getattr(lens, "original_model", None)
     return (lens.W_U.T if inner is None else inner.get_output_embeddings().weight).detach()
 
 
-def final_gain(lens: Any) -> Float[Tensor, " width"]:
+def final_gain(lens: Any) -> Float[Tensor, " d_model"]:
     """What the final norm multiplies each dimension by, measured, since Gemma stores the gain less one."""
     like = next(lens.ln_final.parameters(), unembedding(lens))
     probe = like.new_ones(1, 1, lens.cfg.d_model)

@@ -10,25 +10,37 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from mi_emotions.errors import InputError, first_line
 from mi_emotions.models import hardware, lens
-from mi_emotions.models.aliases import DEFAULT_MODEL, without_home
+from mi_emotions.models.aliases import DEFAULT_MODEL, location
 from mi_emotions.models.model import Model
 from mi_emotions.models.sources import Source, locate
 from mi_emotions.store import rank
 
+AnyModel = Model | str | os.PathLike[str] | torch.nn.Module
 HEADROOM = 1.25
 """Memory needed to run a model, as a multiple of its weights."""
 
 
 def load(
-    model: Any = DEFAULT_MODEL,
+    model: AnyModel = DEFAULT_MODEL,
     *,
     device: str = "auto",
     dtype: str | torch.dtype = "auto",
     revision: str | None = None,
     tokenizer: Any = None,
 ) -> Model:
-    """Load an alias, hub id or folder, or wrap a live transformers model, `TransformerBridge` or
-    `HookedTransformer`. A live model keeps its device and dtype, and is left as it was."""
+    """Load a model by name, or wrap one that is already loaded.
+
+    Args:
+        model: An alias, a hub id or a folder; or a live transformers model, `TransformerBridge` or
+            `HookedTransformer`, which keeps its device and dtype and is left as it was.
+        device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
+        dtype: `auto` is bfloat16 where both the checkpoint and the hardware have it, and otherwise float32.
+        revision: A commit, tag or branch of a hub model.
+        tokenizer: For a live model that does not say where its own is.
+
+    Example:
+        >>> model = me.load("smollm2-360m", dtype="float32")
+    """
     if isinstance(model, Model):
         return model
     if isinstance(model, str | os.PathLike):
@@ -40,15 +52,19 @@ def load(
         if tokenizer is None and not name:
             raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
         tokenizer = locate(name).tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
-        wrapped = _wrap(lens.sharing_weights(model), tokenizer, without_home(name) or type(model).__name__, None)
+        wrapped = _wrap(lens.sharing_weights(model), tokenizer, location(name) or type(model).__name__, None)
         wrapped.follow(model)
         return wrapped
+    return _from_lens(model, tokenizer)
+
+
+def _from_lens(model: Any, tokenizer: Any) -> Model:
     if not hasattr(model, "hook_dict"):
         raise InputError(f"Cannot load a {type(model).__name__}: give a name, a folder or a language model.")
     tokenizer = model.tokenizer if tokenizer is None else tokenizer
     if tokenizer is None:
         raise InputError("This model has no tokenizer: pass `tokenizer=`.")
-    name = without_home(model.cfg.tokenizer_name or model.cfg.model_name)
+    name = location(model.cfg.tokenizer_name or model.cfg.model_name)
     return Model(model, lens.unbridged(model), copy.deepcopy(tokenizer), name, None)
 
 
@@ -75,7 +91,7 @@ def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, 
         raise InputError(f"{source.name} has no weights for {min(report['missing_keys'])}, so they would be random.")
     if any(weight.is_meta for weight in network.parameters()):
         raise InputError(f"{source.name} does not fit on these GPUs. Try dtype bfloat16, or device cpu.")
-    model = _wrap(network, words, source.name, source.revision)
+    model = _wrap(network, words, source.location, source.revision)
     model.asked_dtype = dtype
     if dtype == "auto" and chosen != torch.float32:
         as_loaded = model.key()

@@ -47,7 +47,7 @@ class Plan:
     positions: Int[Tensor, " row"]
     visible: Bool[Tensor, "row row"]
     sources: Int[Tensor, " row"]
-    pushes: Float[Tensor, "row width"] | None
+    pushes: Float[Tensor, "row d_model"] | None
     ends: Int[Tensor, " branch"]
     born: list[int]
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from threading import RLock
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.directions import hook_name
 
 BATCH_TOKENS = 1024
+_ONE_AT_A_TIME = RLock()
+"""Hooks sit on the shared model, so a pass must have it to itself."""
 
-Stream = Float[Tensor, "row token width"]
+Stream = Float[Tensor, "row token d_model"]
 Hook = tuple[int, Callable[[Stream], Stream | None]]
 
 
@@ -46,9 +49,12 @@ class Plain:
         longest = max(map(len, prompts))
         ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in prompts], device=self.device)
         mask = _between([(0, len(row)) for row in prompts], longest).long().to(self.device)
-        with removing(
-            self.points[hook_name(layer)].register_forward_hook(lambda _point, _inputs, h, hook=hook: hook(h))
-            for layer, hook in hooks
+        with (
+            _ONE_AT_A_TIME,
+            removing(
+                self.points[hook_name(layer)].register_forward_hook(lambda _point, _inputs, h, hook=hook: hook(h))
+                for layer, hook in hooks
+            ),
         ):
             return self.lens(ids, attention_mask=mask)
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from mi_emotions.errors import InputError, first_line
-from mi_emotions.models.aliases import ALIASES, GATED, full_name, without_home
+from mi_emotions.models.aliases import ALIASES, GATED, full_name, location, public_name
 from mi_emotions.store import file_digest
 
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
@@ -18,12 +18,16 @@ MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
 @dataclass(frozen=True)
 class Source:
-    name: str
-    """The hub id or folder, fit to be written into a result."""
+    location: str
+    """The hub id or the folder's path."""
     revision: str
     """The hub's commit, or a hash of the folder's files."""
     folder: Path
     on_hub: bool
+
+    @property
+    def name(self) -> str:
+        return public_name(self.location)
 
     def config(self) -> PreTrainedConfig:
         return self._read(AutoConfig, self.folder)
@@ -65,7 +69,7 @@ def locate(model: str, revision: str | None = None) -> Source:
         found = file_digest(*sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES))
         if revision not in (None, found):
             raise InputError(f"The files in {model} have revision {found}, not the {revision} asked for.")
-        return Source(without_home(model), found, folder, on_hub=False)
+        return Source(location(model), found, folder, on_hub=False)
     try:
         config = try_to_load_from_cache(name, "config.json", revision=revision)
         if not isinstance(config, str):

@@ -13,10 +13,14 @@ from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Verdict
 
 NEGATIVE, POSITIVE = "#e69f00", "#56b4e9"
+COLOUR_LIMIT = 6
+COLOUR_KEY = f"Blue is high and orange low, at full strength at ±{COLOUR_LIMIT}σ; hover over a token for its value."
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A matplotlib figure, drawn only when a page needs it."""
+
     name: str
     """Of its PNG and SVG files."""
     caption: str
@@ -25,6 +29,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows that are dicts, whose keys are the headings."""
+
     caption: str
     rows: Sequence[Mapping[str, Any]]
     prose: bool = False
@@ -41,12 +47,16 @@ class View:
 
 @dataclass(frozen=True)
 class Fold:
+    """Blocks that open under a summary line."""
+
     summary: str
     blocks: Sequence["Block"]
     open: bool = False
 
 
 Block = str | Verdict | Plot | Table | View | Fold
+Summary = Mapping[str, Sequence[Mapping[str, Any]]]
+"""One model's rows for `compare`, by the caption of their table."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,9 @@ class Section:
     title: str
     blocks: Sequence[Block]
     folder: Path | None = None
-    """Where its figures are kept as files."""
+    """Where its plots are kept as files."""
+    stamp: str = ""
+    """Changes whenever they must be drawn again."""
 
 
 def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit: float) -> View:
@@ -73,8 +85,12 @@ def row_like(like: Mapping[str, Any], *cells: str) -> dict[str, str]:
     return dict(zip(like, chain(cells, repeat("–")), strict=False))
 
 
-def show(figure: Any, spec: str = ".2f") -> str:
-    """A stored number or estimate."""
-    if isinstance(figure, Mapping):
-        return "–" if figure["value"] is None else format(Estimate(**figure), spec)
-    return "–" if figure is None or figure != figure else format(figure, spec)
+def token_views(rows: Any, labels: Sequence[str]) -> list[Block]:
+    """A text coloured by each of these columns, in σ."""
+    return [coloured(label.capitalize(), rows["token"], rows[label], COLOUR_LIMIT) for label in labels]
+
+
+def show(number: Estimate | float | None, spec: str = ".2f") -> str:
+    """A number or an estimate for a table's cell, or a dash if it was not measured."""
+    value = number.value if isinstance(number, Estimate) else number
+    return "–" if value is None or value != value else format(number, spec)

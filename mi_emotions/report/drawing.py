@@ -2,11 +2,11 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product, zip_longest
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -19,10 +19,10 @@ from matplotlib.transforms import Bbox
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, RED, GREEN, PURPLE, ORANGE, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#777777"
 CONDITION_COLOURS = {"good": BLUE, "bad": RED}
-MAX_TICKS = 40
+MAX_TICKS, MAX_LABELS = 40, 36
 OTHER_SCRIPTS = ("Noto Sans CJK JP", "Noto Sans", "Arial Unicode MS", "Microsoft YaHei", "Segoe UI Emoji")
 
-STYLE: Any = {
+STYLE = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -35,19 +35,22 @@ STYLE: Any = {
 }
 
 
-def render(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, bytes]:
+def render(draw: Callable[[], Figure], formats: Sequence[str], stamp: str = "") -> dict[str, bytes]:
     installed = set(font_manager.get_font_names())
     fonts = ["DejaVu Sans", *(name for name in OTHER_SCRIPTS if name in installed), "sans-serif"]
     files = {}
-    with matplotlib.rc_context(STYLE | {"font.family": fonts}), warnings.catch_warnings():
+    with matplotlib.style.context(STYLE | {"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the SVG keeps the text, for the browser to draw
         figure = draw()
         for kind in formats:
-            figure.savefig(
-                buffer := io.BytesIO(), format=kind, dpi=170, metadata={"Date": None} if kind == "svg" else None
-            )
+            about = {"Date": None, "Creator": stamp} if kind == "svg" else {"Software": stamp}
+            figure.savefig(buffer := io.BytesIO(), format=kind, dpi=170, metadata=about)
             files[kind] = buffer.getvalue()
     return files
+
+
+def depth(layer: float | None, n_layers: int) -> str:
+    return "–" if layer is None else f"{layer:g} ({layer / n_layers:.0%})"
 
 
 def panels(
@@ -97,6 +100,16 @@ def zero_line(ax: Axes, level: float = 0, vertical: bool = False) -> None:
     (ax.axvline if vertical else ax.axhline)(level, color="#bbbbbb", lw=0.8, zorder=0)
 
 
+def spread_out(points: Float[np.ndarray, "point 2"], count: int) -> list[int]:
+    """Up to `count` of the points, each as far as can be from the centre and from those before it."""
+    distance, chosen = np.linalg.norm(points - points.mean(0), axis=1), []
+    for _ in range(min(count, len(points))):
+        chosen.append(int(distance.argmax()))
+        distance = np.minimum(distance, np.linalg.norm(points - points[chosen[-1]], axis=1))
+        distance[chosen] = -1
+    return sorted(chosen)
+
+
 def label_points(
     figure: Figure,
     labelled: Sequence[tuple[Axes, Float[np.ndarray, "point 2"], Sequence[str]]],
@@ -107,10 +120,11 @@ def label_points(
     figure.set_layout_engine("none")
     for (ax, points, names), origin in zip_longest(labelled, origins):
         taken = [Bbox([spot - 4, spot + 4]) for spot in ax.transData.transform(points)]
-        if origin is not None:  # keep off the arrows too
+        if origin is not None and len(points) <= MAX_LABELS:  # keep off the arrows too
             along = origin + np.linspace(0, 1, 14)[:, None, None] * (points - origin)
             taken += [Bbox([spot - 1, spot + 1]) for spot in ax.transData.transform(along.reshape(-1, 2))]
-        for point, name in zip(points, names, strict=True):
+        for at in spread_out(points, MAX_LABELS):
+            point, name = points[at], names[at]
             outward = np.arctan2(*(ax.transData.transform(point) - ax.transData.transform(points.mean(0)))[::-1])
             text = ax.annotate(name[:24], point, (0, 0), textcoords="offset points", size=8, ha="center", va="center")
             half = np.array(text.get_window_extent().size) / 2 * 72 / figure.dpi
@@ -127,3 +141,16 @@ def label_points(
                     break
             else:
                 text.remove()
+
+
+def side_by_side(results: Mapping[str, Any], draw: Callable[[Axes, Any], None], columns: int = 3) -> Figure:
+    """The same plot of each result, under its name."""
+    figure, axes = panels(min(len(results), columns), -(-len(results) // columns))
+    for ax, (model, result) in zip(axes, results.items(), strict=False):
+        draw(ax, result)
+        ax.set_title(model)
+        if ax.get_legend_handles_labels()[0]:
+            ax.legend(fontsize=7)
+    for ax in axes[len(results) :]:
+        ax.remove()
+    return figure

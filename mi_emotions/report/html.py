@@ -13,9 +13,14 @@ from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Section, View
 from mi_emotions.store import write_atomically
 
+STAMP = "mi-emotions figure "
 TEMPLATES = Environment(
     loader=PackageLoader("mi_emotions.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
+
+
+def is_our_figure(path: Path) -> bool:
+    return path.suffix in (".png", ".svg") and path.is_file() and STAMP.encode() in path.read_bytes()
 
 
 def _flat(blocks: Iterable[Block]) -> Iterator[Block]:
@@ -24,14 +29,19 @@ def _flat(blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 def _image(plot: Plot, section: Section) -> str:
-    """A section with a folder keeps its figures there, and draws only those that are missing or cut short."""
+    """A section with a folder keeps its figures there, and draws only those that are missing, cut short or
+    stamped by other code or for another result."""
     if section.folder is None:
         svg = drawing.render(plot.draw, ["svg"])["svg"]
     else:
         paths = {kind: section.folder / f"{plot.name}.{kind}" for kind in ("png", "svg")}
         endings = {"png": b"IEND\xaeB`\x82", "svg": b"</svg>\n"}
-        if not all(path.exists() and path.read_bytes().endswith(endings[kind]) for kind, path in paths.items()):
-            for kind, content in drawing.render(plot.draw, list(paths)).items():
+        stamp, found = (
+            STAMP + section.stamp,
+            {kind: path.read_bytes() if path.exists() else b"" for kind, path in paths.items()},
+        )
+        if not all(stamp.encode() in content and content.endswith(endings[kind]) for kind, content in found.items()):
+            for kind, content in drawing.render(plot.draw, list(paths), stamp).items():
                 write_atomically(paths[kind], content)
         svg = paths["svg"].read_bytes()
     return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()

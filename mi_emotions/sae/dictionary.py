@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformer_lens.supported_models import MODEL_ALIASES
 
-from mi_emotions.errors import InputError, first_line
+from mi_emotions.errors import InputError, expect, first_line
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.backend import Rows
 from mi_emotions.models.directions import Direction, ModelId, hook_name
@@ -39,7 +39,7 @@ class Dictionary:
         return cls(sae.requires_grad_(False), model, layer)
 
     @property
-    def width(self) -> int:
+    def d_sae(self) -> int:
         return self.sae.cfg.d_sae
 
     def _input(self, h: Rows) -> Rows:
@@ -58,8 +58,8 @@ class Dictionary:
 
     def feature(self, index: int, activation: float = 1.0) -> Direction:
         """Strength 1 adds what the feature writes at this activation."""
-        if not 0 <= index < self.width:
-            raise InputError(f"There is no feature {index}: this SAE has 0 to {self.width - 1}.")
+        if not 0 <= index < self.d_sae:
+            raise InputError(f"There is no feature {index}: this SAE has 0 to {self.d_sae - 1}.")
         return Direction.along(f"feature {index}", self.sae.W_dec[index] * activation, self.layer, self.model)
 
     def files(self) -> dict[str, bytes]:
@@ -69,7 +69,17 @@ class Dictionary:
 
 
 def load_sae(source: Any, model: ModelId) -> Dictionary:
-    """From a folder, `release:id` (a SAELens release or a hub repository) or a live `sae_lens.SAE`."""
+    """Load a SAELens SAE, and check it against a model.
+
+    Args:
+        source: A folder, `release:id` (a SAELens release or a hub repository) or a live `sae_lens.SAE`.
+        model: `model.id`.
+
+    Example:
+        >>> feature = me.load_sae("saes/smollm2-360m", model.id).feature(7, activation=10)
+    """
+    expect(source, SAE | str | Path, "sae", "a folder, release:id or a SAELens SAE")
+    expect(model, ModelId, "model", "a model's identity, model.id")
     sae = source if isinstance(source, SAE) else _read(str(source))
     metadata, what = sae.cfg.metadata, "This SAE"
     if metadata.mi_emotions:

@@ -1,10 +1,15 @@
 """Upload an SAE folder to the Hugging Face Hub, in the layout that `SAE.from_pretrained` reads."""
 
+import json
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 
 from mi_emotions.errors import InputError, first_line
+from mi_emotions.models.aliases import public_name
+
+FOLDER_REVISION = 20
+"""The length of a folder's hash. A hub's commit is longer."""
 
 
 def publish(folder: Path, repo: str, public: bool = False) -> list[str]:
@@ -27,10 +32,24 @@ def publish(folder: Path, repo: str, public: bool = False) -> list[str]:
         api.create_repo(repo, private=not public, exist_ok=True)
         if not public and not api.repo_info(repo).private:
             raise InputError(f"{repo} exists and is public. Pass --public to upload there, or choose another name.")
-        files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
+        files = [CommitOperationAdd(path.relative_to(folder).as_posix(), _without_paths(path, sites)) for path in paths]
         api.create_commit(repo, files, commit_message="Add a top-k SAE")
     except InputError:
         raise
     except Exception as error:  # the hub's client raises its transport's errors, which differ between its releases
         raise InputError(f"Cannot publish to {repo}: {first_line(error)}") from error
     return [site.name for site in sites]
+
+
+def _without_paths(file: Path, sites: list[Path]) -> Path | bytes:
+    """An SAE of format 1, or from elsewhere, may name its model by a folder's path, in its config and its card."""
+    if file.suffix == ".safetensors":
+        return file
+    text = file.read_text("utf-8")
+    for site in sites:
+        metadata = json.loads((site / "cfg.json").read_bytes()).get("metadata") or {}
+        owner, name = metadata.get("mi_emotions", {}).get("model"), metadata.get("model_name") or ""
+        is_folder = owner and len(owner["revision"] or "") == FOLDER_REVISION
+        public = Path(name).name if is_folder else public_name(name)
+        text = text.replace(json.dumps(name)[1:-1], json.dumps(public)[1:-1]).replace(name, public)
+    return text.encode()

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
+from pydantic import BaseModel
 
 from mi_emotions.methods import statistics
 from mi_emotions.methods.outliers import ordinary_tokens
+from mi_emotions.methods.statistics import Estimate
 from mi_emotions.models.backend import Rows
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
@@ -20,6 +22,26 @@ from mi_emotions.store import Store, Tensors, chunks, gather
 Reconstruct = Callable[[Rows], Rows]
 
 
+class Reconstruction(BaseModel):
+    mse: float | None
+    explained_variance: Estimate
+    explained_variance_standardised: Estimate
+    loss_recovered: Estimate
+
+
+class Quality(BaseModel):
+    test_tokens: int
+    l0: float
+    firings_per_latent: float
+    dead: float
+    pca_components: int
+    largest_dimension_share: float | None
+    sae: Reconstruction
+    pca: Reconstruction
+    lead_over_pca: Estimate
+    loss_at_stake: Estimate = Estimate(None)
+
+
 def grade(
     model: Model,
     dictionary: Dictionary,
@@ -28,13 +50,13 @@ def grade(
     tokens: Tokens,
     units: np.ndarray,
     store: Store,
-) -> dict[str, Any]:
+) -> Quality:
     """`moments` are of the training tokens, and `tokens` of `prompts`. Intervals are over `units`."""
-    fired, active, count = torch.zeros(dictionary.width, dtype=torch.bool), 0, 0
+    fired, active, count = torch.zeros(dictionary.d_sae, dtype=torch.bool), 0, 0
     for h in tokens:
         on = dictionary.encode(h) > 0
         fired, active, count = fired | on.any(0), active + int(on.sum()), count + len(h)
-    components = min(getattr(dictionary.sae.cfg, "k", 0) or max(round(active / count), 1), model.width)
+    components = min(getattr(dictionary.sae.cfg, "k", 0) or max(round(active / count), 1), model.d_model)
     basis = torch.linalg.eigh(moments.covariance).eigenvectors[:, -components:]
     methods: dict[str, Reconstruct] = {
         "sae": dictionary.reconstruct,
@@ -50,15 +72,15 @@ def grade(
         .numpy()
     )
 
-    card: dict[str, Any] = {
-        "test_tokens": count,
-        "l0": active / count,
-        "firings_per_latent": active / dictionary.width,
-        "dead": float((~fired).float().mean()),
-        "pca_components": components,
-        "largest_dimension_share": float(moments.spread.square().max() / moments.spread.square().sum()),
-    }
-    return card | compare(errors, losses, units, count * model.width)
+    return Quality(
+        test_tokens=count,
+        l0=active / count,
+        firings_per_latent=active / dictionary.d_sae,
+        dead=float((~fired).float().mean()),
+        pca_components=components,
+        largest_dimension_share=float(moments.spread.square().max() / moments.spread.square().sum()),
+        **compare(errors, losses, units, count * model.d_model),
+    )
 
 
 def compare(
@@ -67,7 +89,7 @@ def compare(
     """The methods are the SAE, PCA and the mean. `errors` are raw and standardised, summed over each text's `cells`.
     `losses` are of the untouched model, and then with each method."""
 
-    def ratio(part: Float[np.ndarray, " text"], whole: Float[np.ndarray, " text"]) -> statistics.Estimate:
+    def ratio(part: Float[np.ndarray, " text"], whole: Float[np.ndarray, " text"]) -> Estimate:
         return statistics.jackknife(lambda rows: part[rows].sum() / whole[rows].sum(), units)
 
     raw, standardised, at_stake = errors[..., 0].T, errors[..., 1].T, losses[:, 3] - losses[:, 0]

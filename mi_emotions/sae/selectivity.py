@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.utils.extmath import randomized_svd
 
 from mi_emotions.methods import statistics
-from mi_emotions.methods.plane import Design
+from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.statistics import Estimate
 
 SIGNATURE_RATIO = 1.5
@@ -45,14 +45,14 @@ def auroc(ranks: ByStory, labels: Labels, count: int) -> ByEmotion:
     return (members @ ranks - inside * (inside + 1) / 2) / np.maximum(inside * (len(labels) - inside), 1)
 
 
-def word_features(tokens: Sequence[Sequence[int]], width: int, seed: int) -> ByStory:
+def word_features(tokens: Sequence[Sequence[int]], d_sae: int, seed: int) -> ByStory:
     """What a model could have without understanding anything: each token's share of a story, the principal
-    components of those shares with both signs, and `width` random mixtures of them."""
+    components of those shares with both signs, and `d_sae` random mixtures of them."""
     counter = TfidfVectorizer(analyzer=list, max_features=MAX_WORDS, use_idf=False, norm="l1", dtype=np.float32)  # pyright: ignore[reportArgumentType]
     shares = counter.fit_transform(tokens).toarray()  # pyright: ignore[reportAttributeAccessIssue]
     centred = shares - shares.mean(0)
     components = randomized_svd(centred, min(WORD_COMPONENTS, *centred.shape), random_state=seed)[0]
-    mixtures = np.random.default_rng(seed).standard_normal((shares.shape[1], min(width, MAX_WORDS)), np.float32)
+    mixtures = np.random.default_rng(seed).standard_normal((shares.shape[1], min(d_sae, MAX_WORDS)), np.float32)
     return np.hstack([shares, components, -components, shares @ mixtures])
 
 
@@ -97,9 +97,9 @@ class Exclusivity:
 class Selector:
     """Picks each emotion's best features on seen topics, by the AUROC of their mean over a story."""
 
-    def __init__(self, means: ByStory, design: Design, top: int) -> None:
-        self.means, self.design, self.top, self.count = means, design, top, len(design.emotions.names)
-        self.seen, self.unseen = design.rows("train", "validation"), design.rows("test")
+    def __init__(self, means: ByStory, dataset: Dataset, top: int) -> None:
+        self.means, self.dataset, self.top, self.count = means, dataset, top, len(dataset.emotions.names)
+        self.seen, self.unseen = dataset.rows("train", "validation"), dataset.rows("test")
         self.ranks = [stats.rankdata(means[rows], axis=0).astype(np.float32) for rows in (self.seen, self.unseen)]
 
     def select(self, labels: Labels) -> Selection:
@@ -112,7 +112,7 @@ class Selector:
 
     def placements(self) -> Float[np.ndarray, "story top"]:
         """For each test story and feature picked for its emotion, the share of other emotions' stories below it."""
-        labels, picked = self.design.labels[self.unseen], self.select(self.design.labels).latents
+        labels, picked = self.dataset.labels[self.unseen], self.select(self.dataset.labels).latents
         shares = np.empty((len(labels), picked.shape[1]))
         for emotion, latents in enumerate(picked):
             own, ranks = labels == emotion, self.ranks[1][:, latents]
@@ -121,27 +121,27 @@ class Selector:
 
     def beyond(self, words: ByStory) -> BeyondWords:
         """Against the same choice among features of the words alone."""
-        ours, theirs = self.placements(), Selector(words, self.design, self.top).placements()
-        labels, units = self.design.labels[self.unseen], self.design.split.units[self.unseen]
+        ours, theirs = self.placements(), Selector(words, self.dataset, self.top).placements()
+        labels, units = self.dataset.labels[self.unseen], self.dataset.split.units[self.unseen]
         weights = 1 / np.bincount(labels)[labels]
 
         def mean(x: Float[np.ndarray, " story"]) -> Estimate:
             found = statistics.jackknife(lambda rows: np.average(x[rows], weights=weights[rows]), units)
-            return Estimate(found.value) if self.design.split.in_sample else found
+            return Estimate(found.value) if self.dataset.split.in_sample else found
 
         return BeyondWords(
             *map(mean, (ours.mean(1), theirs.mean(1), ours.mean(1) - theirs.mean(1), ours[:, 0] - theirs[:, 0]))
         )
 
 
-def exclusivity(peaks: ByStory, design: Design) -> Exclusivity:
+def exclusivity(peaks: ByStory, dataset: Dataset) -> Exclusivity:
     """An emotion's candidate is the feature that fires in most of its seen stories and in no other's. Its p is the
     chance that as many test stories, drawn at random, would all be of that emotion."""
-    members = (design.labels == np.arange(len(design.emotions.names))[:, None]).astype(np.float32)
-    seen, unseen = ((members * design.rows(*parts)) @ (peaks > 0) for parts in (("train", "validation"), ("test",)))
+    members = (dataset.labels == np.arange(len(dataset.emotions.names))[:, None]).astype(np.float32)
+    seen, unseen = ((members * dataset.rows(*parts)) @ (peaks > 0) for parts in (("train", "validation"), ("test",)))
     candidates, emotions = (seen * exclusive(seen)).argmax(1), np.arange(len(members))
     hits = (unseen * (exclusive(seen) & exclusive(unseen)))[emotions, candidates]
-    sizes = members @ design.rows("test")
+    sizes = members @ dataset.rows("test")
     p = np.where(hits > 0, stats.hypergeom.pmf(hits, sizes.sum(), sizes, hits), 1)
     lacking = ~exclusive(seen + unseen).any(1) & (0.5 ** members.sum(1) < statistics.ALPHA / len(members))
     return Exclusivity(int((p < statistics.ALPHA).sum()), int(lacking.sum()))
@@ -149,7 +149,7 @@ def exclusivity(peaks: ByStory, design: Design) -> Exclusivity:
 
 def against_shuffles(selector: Selector, peaks: ByStory) -> dict[str, Count]:
     """Each way to count an emotion's features, beside what it gives when labels are shuffled within each topic."""
-    design, parts = selector.design, (selector.seen, selector.unseen)
+    dataset, parts = selector.dataset, (selector.seen, selector.unseen)
     by_part = [peaks[rows] for rows in parts]
 
     def counts(labels: Labels) -> dict[str, int]:
@@ -166,10 +166,10 @@ def against_shuffles(selector: Selector, peaks: ByStory) -> dict[str, Count]:
             "confirmed": int(selector.select(labels).confirmed.sum()),
         }
 
-    labels, units, random = design.labels, design.split.units, np.random.default_rng(design.seed)
+    labels, units, random = dataset.labels, dataset.split.units, np.random.default_rng(dataset.seed)
     labelled = labels >= 0
     if len(set(zip(units[labelled], labels[labelled], strict=True))) < 2 * len(set(units[labelled])):
-        units = np.unique(design.split.parts, return_inverse=True)[1]  # topics that mix no emotions cannot be shuffled
+        units = np.unique(dataset.split.parts, return_inverse=True)[1]  # topics that mix no emotions cannot be shuffled
     groups, null = np.where(labelled, units, -1), []
     for _ in range(SHUFFLES):
         shuffled = labels.copy()

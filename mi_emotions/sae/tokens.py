@@ -66,8 +66,8 @@ def _within_size(prompts: Sequence[Prompt]) -> Iterator[Sequence[Prompt]]:
 @dataclass(frozen=True, eq=False)
 class Moments:
     count: int
-    mean: Float[Tensor, " width"]
-    covariance: Float[Tensor, "width width"]
+    mean: Float[Tensor, " d_model"]
+    covariance: Float[Tensor, "d_model d_model"]
 
     @classmethod
     def of(cls, shards: Iterable[Rows]) -> "Moments":
@@ -84,5 +84,5 @@ class Moments:
         )
 
     @property
-    def spread(self) -> Float[Tensor, " width"]:
+    def spread(self) -> Float[Tensor, " d_model"]:
         return self.covariance.diagonal().clamp(min=0).sqrt()

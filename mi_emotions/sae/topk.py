@@ -16,7 +16,7 @@ from mi_emotions.models.hardware import linear
 
 
 class TopK(nn.Module):
-    def __init__(self, directions: Float[Tensor, "latent width"], k: int) -> None:
+    def __init__(self, directions: Float[Tensor, "latent d_model"], k: int) -> None:
         super().__init__()
         self.k = k
         unit = normalize(directions, dim=-1)

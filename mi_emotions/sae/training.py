@@ -25,7 +25,7 @@ SHUFFLED_SHARDS = 8
 
 @dataclass(frozen=True)
 class Recipe:
-    width: int
+    d_sae: int
     k: int
     rate: float
     epochs: int
@@ -70,10 +70,10 @@ def train(
     train_on: Tokens, validate_on: Tokens, moments: Moments, recipe: Recipe, checkpoint: Path, device: torch.device
 ) -> Trained:
     """Each epoch's shuffle comes from the seed and its number alone, so a resumed run equals an unbroken one."""
-    if moments.count < 2 * recipe.width:
+    if moments.count < 2 * recipe.d_sae:
         raise InputError(
-            f"Too few tokens: {moments.count:,} cannot train {recipe.width:,} latents, which take "
-            f"{2 * recipe.width:,}. Add text with --extra-text, or lower --width."
+            f"Too few tokens: {moments.count:,} cannot train {recipe.d_sae:,} latents, which take "
+            f"{2 * recipe.d_sae:,}. Add text with --extra-text, or lower --width."
         )
     scale = Scaler(moments, recipe.rescale_outliers)
 
@@ -85,7 +85,7 @@ def train(
             rows = torch.randperm(len(x), generator=generator).to(device)
             yield from (x[part] for part in rows.tensor_split(math.ceil(len(x) / recipe.batch) or 1) if len(part))
 
-    sae = TopK(first_directions(batches(-1), recipe.width, recipe.seed), recipe.k)
+    sae = TopK(first_directions(batches(-1), recipe.d_sae, recipe.seed), recipe.k)
     optimizer = sae.optimizer(recipe.rate)
     state = safetensors.torch.load(checkpoint.read_bytes()) if is_whole(checkpoint) else {"history": torch.empty(0, 3)}
     if "now.encoder" in state:
@@ -93,7 +93,7 @@ def train(
     for epoch in progress.track(range(len(state["history"]), recipe.epochs), "Training the SAE"):
         if epoch and epoch - 1 - int(state["history"][:, 1].argmin()) >= recipe.patience:
             break
-        loss, steps, activity = torch.zeros((), device=device), 0, torch.zeros(recipe.width, device=device)
+        loss, steps, activity = torch.zeros((), device=device), 0, torch.zeros(recipe.d_sae, device=device)
         for x in batches(epoch):
             batch_loss, fired = sae.step(x, optimizer)
             loss, steps, activity = loss + batch_loss / x.shape[1], steps + 1, activity + fired
@@ -110,12 +110,12 @@ def train(
     return Trained(scale.fold(_part(state, "best.")), state["history"], int((scale.weights < 1).sum()))
 
 
-def first_directions(batches: Iterator[Rows], width: int, seed: int) -> Float[Tensor, "latent width"]:
+def first_directions(batches: Iterator[Rows], d_sae: int, seed: int) -> Float[Tensor, "latent d_model"]:
     """Tokens with noise added: a latent that starts near the data is seldom dead, and the noise parts twins."""
     rows: list[Rows] = []
-    while sum(map(len, rows)) < width:
+    while sum(map(len, rows)) < d_sae:
         rows.append(next(batches))
-    x = torch.cat(rows)[:width]
+    x = torch.cat(rows)[:d_sae]
     return x + torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).to(x)
 
 

@@ -1,0 +1,18 @@
+"""The `[circumplex]` section of a study."""
+
+from mi_emotions.framework.settings import AnyLayer, Settings, Text
+
+
+class CircumplexSettings(Settings):
+    layer: AnyLayer = None
+    """The layer of the cued verdicts and the default axes. Unset, each is chosen on validation topics."""
+    study_layer: AnyLayer = None
+    """The layer at which token means are judged. Unset, it is 13, or the middle one of a model that has no layer 13."""
+    question: Text = "How does the writer of this text feel?"
+    """The question that follows each story in the user's turn."""
+    cue: Text = 'In one word, the writer is feeling "'
+    """The words with which the reply begins. The `cued` readout is their last token."""
+    rescale_outliers: bool = True
+    """Whether dimensions with over 10 times the median spread are scaled down to the median before axes are fitted."""
+    remove_neutral: bool = False
+    """Whether the direction of the circumplex study's neutral sentence is projected out."""

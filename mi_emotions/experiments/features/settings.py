@@ -1,0 +1,14 @@
+"""The `[features]` section of a study."""
+
+from typing import Annotated
+
+from pydantic import PositiveInt
+
+from mi_emotions.framework.settings import AnyLocation, File, Settings
+
+
+class FeaturesSettings(Settings):
+    sae: Annotated[AnyLocation, File()] = None
+    """A SAELens SAE to use instead of a trained one: a folder, or `release:id`."""
+    top: PositiveInt = 10
+    """How many features are picked for each emotion."""

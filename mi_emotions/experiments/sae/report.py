@@ -1,0 +1,74 @@
+"""The SAE's section: its quality card and loss curves."""
+
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from mi_emotions.experiments.sae.card import MEASURES
+from mi_emotions.experiments.sae.numbers import SaeNumbers
+from mi_emotions.experiments.sae.result import TrainedSae
+from mi_emotions.models.directions import ModelId
+from mi_emotions.report import drawing
+from mi_emotions.report.blocks import Block, Plot, Summary, Table, show
+from mi_emotions.report.drawing import BLUE, RED
+from mi_emotions.sae.quality import Quality
+
+
+def blocks(result: TrainedSae) -> list[Block]:
+    numbers = result.numbers
+    return [
+        f"A top-k SAE at layer {numbers.layer}, with {numbers.width:,} latents and k = {numbers.k}, trained on "
+        f"{numbers.train_tokens:,} tokens. {numbers.dead_in_training:.1%} of its latents never fire on those.",
+        quality_table(numbers),
+        Plot(
+            "loss",
+            "Reconstruction loss by epoch, where 1 is what predicting the mean would give. The checkpoint kept is the "
+            "best on validation topics.",
+            partial(_loss, result),
+        ),
+    ]
+
+
+def summary(numbers: SaeNumbers, model: ModelId) -> Summary:
+    row = {
+        "Layer": drawing.depth(numbers.layer, model.n_layers),
+        "Training tokens": f"{numbers.train_tokens:,}",
+        "Loss recovered": show(numbers.sae.loss_recovered, ".1%"),
+        "PCA's": show(numbers.pca.loss_recovered, ".1%"),
+        "Dead": show(numbers.dead, ".1%"),
+    }
+    return {"SAE quality on test topics.": [row]}
+
+
+def quality_table(card: Quality) -> Table:
+    pca = f"PCA, {card.pca_components} components"
+    rows = [
+        {"": title, "SAE": show(getattr(card.sae, name), ".1%"), pca: show(getattr(card.pca, name), ".1%")}
+        for name, title in MEASURES.items()
+    ]
+    rows += [
+        {
+            "": "Mean squared error (the study's measure)",
+            "SAE": show(card.sae.mse, ".3g"),
+            pca: show(card.pca.mse, ".3g"),
+        },
+        {"": "Active latents a token", "SAE": show(card.l0, ".1f"), pca: "–"},
+        {"": "Latents that never fire", "SAE": show(card.dead, ".1%"), pca: "–"},
+    ]
+    caption = (
+        f"On {card.test_tokens:,} tokens of test topics, with 95% intervals. The largest dimension holds "
+        f"{card.largest_dimension_share:.0%} of the variance."
+    )
+    return Table(caption, rows)
+
+
+def _loss(result: TrainedSae) -> Figure:
+    figure, (ax,) = drawing.panels(size=(5.6, 3.2))
+    losses, best = result.losses, result.losses.iloc[result.numbers.best_epoch - 1]
+    ax.plot(losses["epoch"], losses["train"], "--", color=RED, label="training topics")
+    ax.plot(losses["epoch"], losses["validation"], color=BLUE, label="validation topics")
+    ax.plot(best["epoch"], best["validation"], "*", color="black", ms=11, label=f"kept: epoch {best['epoch']:.0f}")
+    ax.set(xlabel="Epoch", ylabel="Share of variance unexplained", ylim=(0, None))
+    ax.locator_params("x", integer=True)
+    ax.legend()
+    return figure

@@ -1,0 +1,38 @@
+"""A trained SAE, with its losses and its card."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mi_emotions.experiments.sae.card import model_card
+from mi_emotions.experiments.sae.numbers import SaeNumbers
+from mi_emotions.framework.records import Record
+from mi_emotions.framework.results import Result
+from mi_emotions.models.directions import Direction
+from mi_emotions.sae.dictionary import Dictionary, load_sae
+
+
+class TrainedSae(Result[SaeNumbers]):
+    """What `train_sae` returns."""
+
+    losses: pd.DataFrame
+    latents: pd.DataFrame
+    """Each latent's share of training tokens, and its largest activation on them."""
+    dictionary: Dictionary
+
+    @property
+    def sae(self) -> Any:
+        """The `sae_lens.SAE`."""
+        return self.dictionary.sae
+
+    def feature(self, index: int) -> Direction:
+        """Strength 1 adds the feature at its largest activation."""
+        return self.dictionary.feature(index, dict(enumerate(self.latents["peak"])).get(index) or 1.0)
+
+    def other_files(self) -> dict[str, bytes]:
+        return self.dictionary.files() | {"README.md": model_card(self.record, self.numbers).encode()}
+
+    @classmethod
+    def other_fields(cls, folder: Path, record: Record) -> dict[str, Any]:
+        return {"dictionary": load_sae(folder, record.model)}

@@ -1,0 +1,34 @@
+"""The `[steering]` section of a study."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from mi_emotions.data import builtin
+from mi_emotions.framework.settings import AnyLayer, File, Location, Prompts, Rows, Settings
+
+Part = Literal["score", "stories", "dose"]
+
+
+class SteeringSettings(Settings):
+    parts: list[Part] = Field(default=["score", "stories", "dose"], min_length=1)
+    """Which of the paper's sweep of the anchor score, the circumplex study's stories and our dose-response curve
+    run."""
+    layer: AnyLayer = None
+    """The layer of the dose-response curve. Unset, it is chosen for each axis on the tuning prompts."""
+    alphas: list[float] = Field(default=[-20, -10, -5, 0, 5, 10, 20], min_length=2)
+    """The paper's strengths, in the residual stream's own units."""
+    prompts: Annotated[Prompts, Rows(builtin.story_prompts)] = "bundled"
+    """The prompts for stories. Every fourth is for choosing layer and range, and the rest are reported."""
+    strengths: list[PositiveFloat] = Field(default=[1, 2, 3, 4, 6, 8, 12, 16], min_length=1)
+    """The strengths of the dose-response curve, in σ. Each is used with both signs until fluency breaks."""
+    study_seeds: PositiveInt = 12
+    """How many stories are written under each of the circumplex study's conditions."""
+    max_tokens: PositiveInt = 48
+    """A story is cut after this many tokens."""
+    temperature: NonNegativeFloat = 0.7
+    """How freely tokens are sampled. At 0 the likeliest one is always taken."""
+    valence_scorer: Annotated[Location, File()] = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    """The hub id or folder of a classifier with `positive` and `negative` labels."""
+    arousal_scorer: Annotated[Location, File()] = "facebook/bart-large-mnli"
+    """The hub id or folder of an entailment model."""

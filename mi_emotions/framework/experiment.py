@@ -1,0 +1,122 @@
+"""An experiment declares itself once. Its command, record, reuse, report and comparison all follow from that."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from runpy import run_path
+from typing import Any, Generic, TypeVar
+
+from mi_emotions.errors import InputError
+from mi_emotions.framework.settings import Settings
+
+R = TypeVar("R")
+S = TypeVar("S", bound=Settings)
+
+EXPERIMENTS: dict[str, "Experiment[Any, Any]"] = {}
+"""By name, in the order in which they were declared, which is that of the report."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One plot of `compare`, drawn for each model whose result has the `table`."""
+
+    table: str
+    caption: str
+    draw: Callable[[Any, Any], None]
+    """Takes matplotlib's axes and a result."""
+
+
+@dataclass(frozen=True)
+class Code(Generic[R]):
+    """What an experiment does.
+
+    Args:
+        run: Takes a `Job` and returns the result. It neither prints nor draws.
+        result: The `Result` subclass that `run` returns.
+        blocks: Gives the blocks of a result's section in the report.
+        summary: Gives a model's rows for `compare`, by caption, from the result's numbers and the model's identity.
+        panels: The plots of `compare`.
+        prepare: Takes the `Runner` before anything is computed, to refuse early what would fail late.
+    """
+
+    run: Callable[..., R]
+    result: type[R]
+    blocks: Callable[[R], Sequence[Any]] = lambda result: ()
+    summary: Callable[[Any, Any], Mapping[str, Sequence[Mapping[str, Any]]]] = lambda numbers, model: {}
+    panels: Sequence[Panel] = ()
+    prepare: Callable[[Any], object] = lambda runner: None
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment(Generic[S, R]):
+    """Declaring one is all that registers it.
+
+    Args:
+        name: Of its command, its folder of results and its section of a study file.
+        question: What it asks, which heads its section of the report.
+        load: Its `Code`, or a function that imports and returns it.
+        settings: Its own settings.
+        uses: The study's top-level settings that bear on it.
+        needs: The experiments whose results it takes. Their settings bear on it too.
+        skips: Names those of `needs` that a study makes unnecessary.
+        tells: Those of `needs` whose findings its command prints before its own.
+        options: Its settings that are also options of its command. `sae.k` names another experiment's.
+        local: Its settings that do not bear on the experiments that need it.
+        precise: Whether it runs in float32 wherever that fits.
+        runs_a_model: If not, it has no command of the usual kind, and its `run` takes what it likes.
+
+    Example:
+        >>> mine = me.Experiment("mine", "Does it?", me.Code(run, Mine, blocks), MySettings, uses=["triples"])
+    """
+
+    name: str
+    question: str
+    load: Code[R] | Callable[[], Code[R]]
+    settings: type[S] = Settings  # pyright: ignore[reportAssignmentType]
+    uses: Sequence[str] = ()
+    needs: Sequence["Experiment[Any, Any]"] = ()
+    skips: Callable[[Any], Sequence[str]] = field(default=lambda study: ())
+    tells: Sequence["Experiment[Any, Any]"] = ()
+    options: Sequence[str] = ()
+    local: Sequence[str] = ()
+    precise: bool = False
+    runs_a_model: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier() or self.name in ("cache", "earlier", "stories"):
+            raise InputError(f"{self.name!r} cannot name an experiment: use another word, such as my_test.")
+        if self.name in EXPERIMENTS and EXPERIMENTS[self.name].is_built_in:
+            raise InputError(f"There is already an experiment named {self.name}: choose another name.")
+        EXPERIMENTS[self.name] = self
+
+    @cached_property
+    def code(self) -> Code[R]:
+        return self.load if isinstance(self.load, Code) else self.load()
+
+    @property
+    def is_built_in(self) -> bool:
+        return not isinstance(self.load, Code) and self.load.__module__.startswith("mi_emotions.")
+
+    @property
+    def source(self) -> Path:
+        """The file that defines `run`."""
+        return Path(self.code.run.__code__.co_filename)
+
+    @property
+    def lineage(self) -> list["Experiment[Any, Any]"]:
+        """All that it needs, directly or not, and then itself."""
+        return list(dict.fromkeys([*(one for needed in self.needs for one in needed.lineage), self]))
+
+    def of(self, study: Any) -> S:
+        """Its settings in a study."""
+        return getattr(study, self.name)
+
+
+def declare_from(file: Path) -> None:
+    """Run a researcher's Python file, which must declare an experiment."""
+    if not file.is_file():
+        raise InputError(f"{file} cannot be read: there is no such file.")
+    run_path(str(file))
+    if not any(not one.is_built_in and one.source == file for one in EXPERIMENTS.values()):
+        raise InputError(f"{file.name} declares no `Experiment` whose `run` it defines.")

@@ -1,0 +1,243 @@
+"""Run experiments in a model's folder: what they need, only what is missing, and then the report."""
+
+import gc
+import logging
+import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Self
+
+from mi_emotions import progress
+from mi_emotions.errors import InputError, expect
+from mi_emotions.framework import folders
+from mi_emotions.framework.experiment import EXPERIMENTS, Experiment, R
+from mi_emotions.framework.job import compute, require_layers, study_with
+from mi_emotions.framework.records import (
+    INPUTS,
+    RECORD,
+    DamagedResult,
+    Record,
+    code_version,
+    differing,
+    hashes,
+    read_record,
+    settings_for,
+    shareable,
+)
+from mi_emotions.framework.results import free_place, move_aside, move_result
+from mi_emotions.framework.study import Study
+from mi_emotions.models.aliases import full_name
+from mi_emotions.models.hardware import pick_device
+from mi_emotions.models.loading import load_source
+from mi_emotions.models.model import Model
+from mi_emotions.models.sources import locate
+from mi_emotions.store import Store, is_writable, rank, write_atomically
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    """A stored result is found by what made it: weights, settings, inputs and the experiment's source."""
+
+    def __init__(self, study: Study) -> None:
+        """Refuses an unknown model, device or layer before any weights are read."""
+        self.study, self.source = study, locate(study.model, study.revision)
+        self.device = pick_device(study.device)
+        n_layers = getattr(self.source.config().get_text_config(), "num_hidden_layers", 0)
+        for experiment in EXPERIMENTS.values():
+            require_layers(experiment, study, n_layers, self.source.name)
+        self.folder = folders.folder_of(study.out, study.model, self.source.revision)
+        self.can_write = is_writable(self.folder)
+        self.store = Store(self.folder if self.can_write else None)
+        self.places: dict[str, Path] = {}
+        """Where each result at hand is stored."""
+        self._loaded: dict[bool, Model] = {}
+        self._results: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loaded.clear()
+        self.store.close()
+
+    def model(self, precise: bool = False) -> Model:
+        """One model is in memory at a time."""
+        precise = precise and self.study.dtype == "auto"
+        if precise not in self._loaded:
+            self._loaded.clear()
+            gc.collect()
+            progress.say(f"Loading {self.source.name} ...")
+            self._loaded[precise] = load_source(self.source, self.study.device, self.study.dtype, precise=precise)
+        return self._loaded[precise]
+
+    def run(self, targets: Sequence[Experiment[Any, Any]], afresh: bool = False) -> list[Any]:
+        """`afresh` computes the targets again even if they are stored, and trusts no stored activations."""
+        for target in targets:
+            if afresh or not self._find(target):
+                if not self.can_write:
+                    raise InputError(f"{self.folder} cannot be written to. Name another place with --out.")
+                target.code.prepare(self)
+        try:
+            return [self._result(target, targets, afresh) for target in targets]
+        finally:
+            self._loaded.clear()
+            self._write_report()
+
+    def for_use(self, experiment: Experiment[Any, R]) -> R:
+        """A result to read or steer with: one made with the study's settings, by any release, on any device and with
+        any seed. If it must be computed, it displaces no other."""
+        if experiment.name not in self._results:
+            with self._lock():
+                stored = self._open(experiment, self._find(experiment, loosely=True))
+            if stored is None:
+                given = {one.name: self.for_use(one) for one in self._needs(experiment)}
+                stored = compute(experiment, self.model(experiment.precise), self.study, self.store, given=given)
+                self._keep(experiment, stored, displace=False)
+                self._results[experiment.name] = stored
+                self._write_report()
+            self._results[experiment.name] = stored
+        return self._results[experiment.name]
+
+    def is_stored(self, experiment: Experiment[Any, Any]) -> bool:
+        return experiment.name in self._results or bool(self._find(experiment, loosely=True))
+
+    def _needs(self, experiment: Experiment[Any, Any]) -> list[Experiment[Any, Any]]:
+        return [one for one in experiment.needs if one.name not in experiment.skips(self.study)]
+
+    def _result(self, experiment: Experiment[Any, Any], targets: Sequence[Experiment[Any, Any]], afresh: bool) -> Any:
+        name, again = experiment.name, afresh and experiment in targets
+        if name not in self._results:
+            given = {one.name: self._result(one, targets, afresh) for one in self._needs(experiment)}
+            with self._lock():
+                found = None if again else self._find(experiment, as_need=experiment not in targets)
+                stored = self._open(experiment, found)
+                if stored is not None and found and found != self.folder / name and self._is_writer():
+                    self._tell(name, move_aside(self.folder / name))
+                    self.places[name] = move_result(found, self.folder / name)
+            if stored is None:
+                self._claim()
+                store = Store() if afresh and rank()[1] == 1 else self.store
+                stored = compute(experiment, self.model(experiment.precise), self.study, store, given=given)
+                self._keep(experiment, stored, again=again)
+            self._results[name] = stored
+        return self._results[name]
+
+    def _find(self, experiment: Experiment[Any, Any], as_need: bool = False, loosely: bool = False) -> Path | None:
+        settings = settings_for(experiment, self.study)
+        wanted, data, code = shareable(settings), hashes(settings), code_version(experiment)
+        defaults = shareable(settings_for(experiment, Study()))
+        ignored = {f"{experiment.name}.{key}" for key in experiment.local if as_need or loosely}
+        found: list[tuple[tuple[int, bool], Path]] = []
+        for path, record in folders.stored_records(self.folder, experiment.name):
+            unlike = set(differing(wanted, _filled(record.settings, defaults))) - ignored
+            same_files = all(record.data.get(name) == data[name] for name in data if name.endswith("_files"))
+            is_exact = not unlike and (record.data, record.code) == (data, code)
+            is_near = loosely and same_files and unlike <= {"device", "dtype", "seed"}
+            if record.model.revision == self.source.revision and (is_exact or is_near):
+                found.append(((len(unlike), not is_exact), path))
+        return min(found, key=lambda item: item[0])[1] if found else None
+
+    def _open(self, experiment: Experiment[Any, Any], path: Path | None) -> Any:
+        current = self.folder / experiment.name
+        try:
+            if path is None:
+                if (current / RECORD).exists():
+                    read_record(current / RECORD)  # so that a damaged one is named
+                return None
+            self.places[experiment.name] = path
+            return experiment.code.result.load(path)
+        except DamagedResult as error:
+            log.warning("%s Computing it again.", error)
+            return None
+
+    def _keep(self, experiment: Experiment[Any, Any], result: Any, again: bool = False, displace: bool = True) -> None:
+        """One process of a launch writes. Another run may have stored the same result in the meantime."""
+        place = self.folder / experiment.name
+        if self._is_writer():
+            with self._lock():
+                for abandoned in self.folder.glob(".partial-*"):
+                    shutil.rmtree(abandoned)
+                place = place if displace or not (place / RECORD).exists() else free_place(place)
+                if again or self._find(experiment) != place or not _is_whole(experiment, place):
+                    self._tell(experiment.name, result.replace(place))
+            self.places[experiment.name] = place
+
+    def _claim(self) -> None:
+        if self._is_writer():
+            write_atomically(self.store.path(folders.OWNER), self.source.location.encode())
+
+    def _tell(self, name: str, aside: Path | None) -> None:
+        if aside:
+            log.warning("The earlier %s result was moved to %s", name, aside)
+
+    def _is_writer(self) -> bool:
+        return self.can_write and rank()[0] == 0
+
+    def _lock(self) -> AbstractContextManager[Any]:
+        return self.store.lock("results") if self.can_write else nullcontext()
+
+    def _write_report(self) -> None:
+        if self._results and self._is_writer():
+            with self._lock():
+                folders.write_report(self.folder)
+
+
+def _filled(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is newer than a record had its default."""
+    return defaults | {
+        name: defaults[name] | value if name in EXPERIMENTS and name in defaults else value
+        for name, value in settings.items()
+    }
+
+
+def _is_whole(experiment: Experiment[Any, Any], folder: Path) -> bool:
+    try:
+        experiment.code.result.load(folder)
+    except DamagedResult:
+        return False
+    return True
+
+
+def run(
+    experiment: Experiment[Any, R], model: str | Path | None = None, study: Study | None = None, **options: Any
+) -> R:
+    """Run an experiment as its command would: reuse or resume it under `out`, and write the model's report.
+
+    Args:
+        experiment: Its declaration.
+        model: An alias, a hub id or a folder. The default is the study's.
+        study: The settings to start from.
+        **options: Any top-level setting, such as `out`, or any of the experiment's own.
+
+    Example:
+        >>> me.run(mine, "smollm2-135m", out="results").verdicts
+    """
+    expect(experiment, Experiment, "experiment", "an Experiment")
+    with Runner(study_with(study, experiment.name, {"model": model, **options})) as runner:
+        return runner.run([experiment])[0]
+
+
+def study_of(record: Record, path: Path, **options: Any) -> Study:
+    """The study that made a stored result, which lies at `path`."""
+    if record.experiment not in EXPERIMENTS or not EXPERIMENTS[record.experiment].runs_a_model:
+        raise InputError(f"To make this {record.experiment} result again, repeat its own command on the same file.")
+    if record.model.revision is None and not options.get("model"):
+        raise InputError(f"This result came from a live model, {record.model.name}: name its weights with --model.")
+    if record.inputs is None and '"hash":' in record.model_dump_json(include={"settings"}):
+        raise InputError(
+            f"This result was made from private rows, which are in the {INPUTS} that was stored beside it."
+        )
+    folder = path.resolve().parent.parent
+    folder = folder.parent if folder.name == "earlier" else folder
+    given = {"model": record.model.name} | (record.inputs or record.settings)
+    given["model"] = folder.name if full_name(folder.name) == given["model"] else given["model"]
+    study = Study.build(given | {"revision": record.model.revision, "out": folder.parent}, path.name).updated(**options)
+    now = hashes(settings_for(EXPERIMENTS[record.experiment], study))
+    checked = [name for name in record.data if record.code or name.endswith("_files")]  # format 1 hashed rows otherwise
+    if changed := [name for name in checked if record.data[name] != now.get(name)]:
+        raise InputError(
+            f"The {' and '.join(changed)} have changed since this result was made, so it cannot be run again."
+        )
+    return study

@@ -1,0 +1,304 @@
+"""A study: the settings that experiments share, and a section for each experiment. A study file is this in TOML.
+
+Tables named by a setting are read when the study is built, so a bad file is refused before any long work.
+"""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from mi_emotions.data import builtin, inputs
+from mi_emotions.data.inputs import Story, Triple
+from mi_emotions.data.sources import names_a_file
+from mi_emotions.errors import InputError
+from mi_emotions.framework.experiment import EXPERIMENTS, S
+from mi_emotions.framework.settings import (
+    COMMAS,
+    KEYWORDS,
+    File,
+    Label,
+    Location,
+    Prompts,
+    Rows,
+    Settings,
+    Words,
+    files_named,
+    marked,
+    table,
+)
+from mi_emotions.models.aliases import ALIASES, DEFAULT_MODEL
+
+MAX_EMOTIONS = 500
+Rating = Annotated[float, Field(ge=1, le=9)]
+Table = str | PathLike[str] | Sequence[Any] | Any
+"""A path, a list of paths, a DataFrame or a list of dicts."""
+
+
+class Shared(TypedDict, total=False):
+    """The study's top-level settings, as keywords of any experiment's function."""
+
+    revision: str
+    device: str
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    seed: int
+    columns: Mapping[str, str]
+    rating_scale: tuple[float, float]
+    stories: Table
+    emotions: str | Sequence[str]
+    ratings: Table
+    triples: Table
+    system_prompt: str
+    anchors: Mapping[str, Mapping[str, Sequence[str]]]
+    neutral_prompts: Table
+    generated: Mapping[str, Any]
+
+
+def _ratings(value: Any, info: ValidationInfo) -> Any:
+    files = files_named(value, info)
+    return inputs.read_ratings(files, info.data.get("columns"), info.data.get("rating_scale")) if files else value
+
+
+def _columns(value: Any) -> Any:
+    pairs = [pair.partition("=") for pair in value.split(",")] if isinstance(value, str) else None
+    value = {ours.strip().lower(): theirs.strip() for ours, _, theirs in pairs} if pairs else value
+    if isinstance(value, Mapping) and not all(ours in inputs.COLUMNS and theirs for ours, theirs in value.items()):
+        raise InputError(f"Give columns as text=NAME, with commas between. Ours are: {', '.join(inputs.COLUMNS)}.")
+    return value
+
+
+class AnchorSet(Settings):
+    positive: Words
+    negative: Words
+
+
+PAPER_ANCHORS = {
+    "default": "congratulations congrats happy glad wonderful amazing thrilled proud fantastic excellent"
+    " | okay noted fine ordinary received sorry",
+    "alt1": "great awesome excited delighted superb impressive brilliant pleased overjoyed lucky"
+    " | unfortunately sadly regret disappointing difficult tough",
+    "alt2": "celebrate congratulate achievement success earned deserve outstanding remarkable triumph"
+    " | failed rejected denied missed lost unfortunate",
+}
+
+
+def _paper_anchors() -> dict[str, AnchorSet]:
+    sides = {name: words.split("|") for name, words in PAPER_ANCHORS.items()}
+    return {name: AnchorSet(positive=good.split(), negative=bad.split()) for name, (good, bad) in sides.items()}
+
+
+class GeneratedSettings(Settings):
+    per_emotion: PositiveInt = 24
+    """How many stories the model writes for each emotion."""
+    topics: bool = True
+    """Whether each story is given one of the bundled topics in turn."""
+    max_tokens: PositiveInt = 160
+    """A story is cut after this many tokens."""
+    temperature: NonNegativeFloat = 0.9
+    """How freely tokens are sampled. At 0 the likeliest one is always taken."""
+    reject_named: bool = True
+    """Whether a story that names its emotion is written again, up to three times, and then dropped."""
+
+
+class _Building(type(Settings)):
+    def __call__(cls, **given: Any) -> Any:
+        return cls.build(given)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Study(Settings, metaclass=_Building):
+    """All the settings of a run. Each experiment's own are an attribute under its name.
+
+    Example:
+        >>> study = me.Study(stories="mine.csv", sae={"k": 16})
+        >>> study.updated(seed=1).sae.k
+        16
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    model: Location = Field(DEFAULT_MODEL, description=f"A hub id, a folder or an alias: {', '.join(ALIASES)}.")
+    revision: str | None = None
+    """A commit, tag or branch of a hub model."""
+    out: Location = "results"
+    """The folder under which results are kept."""
+    device: str = "auto"
+    """Where the model runs: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`float32`, `bfloat16` or `float16`. `auto` is float32 for the anchor score, and otherwise bfloat16 where both
+    the checkpoint and the hardware have it."""
+    seed: NonNegativeInt = Field(default=0, lt=2**31)
+    """The seed of all sampling and resampling. The split of topics does not depend on it."""
+    columns: Annotated[dict[str, str] | None, BeforeValidator(_columns)] = None
+    """Your tables' own column names, as `text=body,emotion=labels.main`. `@file` stands for the file's name."""
+    rating_scale: Annotated[tuple[float, float] | None, COMMAS] = None
+    """The lowest and highest possible rating, as `1,7`, for a ratings file that is not in a published layout."""
+    stories: Annotated[
+        Literal["bundled", "generated"] | list[Story],
+        table(inputs.read_stories, inputs.stories_from),
+        Rows(builtin.all_stories),
+    ] = "bundled"
+    """`bundled`, `generated`, or tables with `emotion,text` and optionally `topic`."""
+    emotions: Annotated[list[Label] | None, COMMAS] = None
+    """The emotions to generate stories for, or to keep of a table's. Given alone, it implies `generated`."""
+    ratings: Annotated[dict[Label, tuple[Rating, Rating]] | None, BeforeValidator(_ratings), Rows()] = None
+    """Tables of human valence and arousal ratings. Unset, those of the bundled emotions are used."""
+    triples: Annotated[
+        Literal["bundled"] | list[Triple], table(inputs.read_triples, inputs.triples_from), Rows(builtin.triples)
+    ] = "bundled"
+    """`bundled`, or tables with `good,bad,neutral` and optionally `domain`."""
+    system_prompt: str = "You are a concise assistant. Respond in one or two sentences."
+    """The system message before each triple and neutral prompt."""
+    anchors: dict[str, AnchorSet] = Field(default_factory=_paper_anchors, min_length=1)
+    """Named sets of `positive` and `negative` words, the first of which carries the verdicts. Unset, they are the
+    paper's three."""
+    neutral_prompts: Annotated[Prompts, Rows(builtin.neutral_prompts)] = "bundled"
+    """The prompts whose anchor score is steered: `bundled`, or files of texts."""
+    experiments: list[str] = Field(
+        default=["circumplex", "sae", "features", "flip", "patching", "steering"], min_length=1
+    )
+    """The experiments that `all` runs, in order."""
+    generated: GeneratedSettings = GeneratedSettings()
+    _files: list[Path] = PrivateAttr(default_factory=list)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in EXPERIMENTS and name not in (self.model_extra or {}):
+            return EXPERIMENTS[name].settings()
+        return super().__getattr__(name)  # pyright: ignore[reportAttributeAccessIssue]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_sections(cls, given: Any, info: ValidationInfo) -> Any:
+        given, context = dict(given), dict(info.context or {}) | {"columns": _columns(given.get("columns"))}
+        for name in given.keys() - cls.model_fields.keys():
+            if name not in EXPERIMENTS:
+                raise InputError(f"{context.get('source', 'Settings')}: {name} is not a known setting.")
+            given[name] = _validated(EXPERIMENTS[name].settings, given[name], context, name)
+        return {"stories": "generated", **given} if given.get("emotions") else given
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if unknown := set(self.experiments) - set(EXPERIMENTS):
+            raise InputError(f"There is no experiment {min(unknown)!r}: choose among {', '.join(EXPERIMENTS)}.")
+        if self.stories != "generated" and (missing := set(self.emotions or ()) - set(self._labels())):
+            raise InputError(f"There are no stories for {', '.join(sorted(missing))}; try generated stories.")
+        if not 3 <= len(self.emotion_names()) <= MAX_EMOTIONS:
+            raise InputError(f"A plane needs from 3 to {MAX_EMOTIONS} emotions, not {len(self.emotion_names())}.")
+        return self
+
+    @classmethod
+    def from_file(cls, path: str | Path, **options: Any) -> "Study":
+        """Read a TOML file, with `options` in place of its own values. Its tables are looked for beside it."""
+        path = Path(path)
+        try:
+            given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read the study {path.name}: {getattr(error, 'strerror', error)}") from error
+        sections = [
+            (one.settings, given[name]) for name, one in EXPERIMENTS.items() if isinstance(given.get(name), dict)
+        ]
+        for kind, section in [(cls, given), *sections]:
+            for key, value in section.items():
+                if marked(kind, key, Rows) or getattr(marked(kind, key, File), "beside", False):
+                    section[key] = _beside(path.parent, value)
+        return cls.build(_merged(given, options), path.name, [path])
+
+    @classmethod
+    def build(cls, given: Mapping[str, Any], source: str = "Settings", files: Sequence[Path] = ()) -> "Study":
+        context: dict[str, Any] = {"source": source, "files": list(files)}
+        study = _validated(cls, given, context)
+        study._files = context["files"]
+        return study
+
+    def updated(self, section: str = "", /, **options: Any) -> "Study":
+        """With `options` changed: first those of `section`, then top-level ones. None changes nothing."""
+        if all(value is None for value in options.values()):
+            return self
+        if own := {
+            key: options.pop(key)
+            for key in list(options)
+            if section and key in EXPERIMENTS[section].settings.model_fields
+        }:
+            options = _merged(options, {section: own})
+        return self.build(_merged(_as_given(self), options), files=self._files)
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that the study was read from."""
+        return self._files
+
+    def _labels(self) -> list[str]:
+        labels = builtin.RATINGS if isinstance(self.stories, str) else [story.emotion for story in self.stories]
+        return list(labels)
+
+    def emotion_names(self) -> list[str]:
+        return [name for name in dict.fromkeys(self.emotions or self._labels()) if name != builtin.NEUTRAL]
+
+    def known_ratings(self) -> dict[str, tuple[float, float]]:
+        ratings = builtin.RATINGS if self.ratings is None else self.ratings
+        return {name: ratings[name] for name in self.emotion_names() if name in ratings}
+
+    def uses_rated_texts(self) -> bool:
+        """The bundled texts' ratings would overrule a user's own stories or ratings."""
+        return self.stories == "bundled" and self.ratings is None
+
+    def triple_rows(self) -> list[Triple]:
+        return builtin.triples() if isinstance(self.triples, str) else self.triples
+
+    def neutral_texts(self) -> list[str]:
+        return builtin.neutral_prompts() if isinstance(self.neutral_prompts, str) else self.neutral_prompts
+
+    def anchor_words(self) -> dict[str, tuple[list[str], list[str]]]:
+        return {name: (words.positive, words.negative) for name, words in self.anchors.items()}
+
+
+def _as_given(settings: BaseModel) -> dict[str, Any]:
+    values = {name: getattr(settings, name) for name in settings.model_fields_set}
+    return {name: _as_given(value) if isinstance(value, Settings) else value for name, value in values.items()}
+
+
+def _merged(given: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A section is changed key by key, and any other setting whole."""
+    merged = dict(given)
+    for key, value in options.items():
+        if (
+            key in (*EXPERIMENTS, "generated")
+            and isinstance(value, Mapping)
+            and isinstance(merged.get(key, {}), Mapping)
+        ):
+            value = {**merged.get(key, {}), **{name: one for name, one in value.items() if one is not None}} or None
+        merged |= {} if value is None else {key: value}
+    return merged
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    """A list may hold paths or the texts themselves."""
+    if isinstance(value, list) and all(isinstance(item, str) and names_a_file(item) for item in value):
+        return [folder / Path(item).expanduser() for item in value]
+    return folder / Path(value).expanduser() if isinstance(value, str) and value not in KEYWORDS else value
+
+
+def _validated(kind: type[S], given: Any, context: dict[str, Any], *place: str) -> S:
+    try:
+        return kind.model_validate(given, context=context)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
+            raise cause from None
+        key = ".".join(str(part) for part in (*place, *error["loc"]) if "[" not in str(part) and "-" not in str(part))
+        problem = "is not a known setting" if error["type"] == "extra_forbidden" else f"is wrong. {error['msg']}"
+        raise InputError(f"{context.get('source', 'Settings')}: {key} {problem}.") from None

@@ -1,0 +1,117 @@
+"""A model's weights: who they are, and which of the two backends runs them."""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mi_emotions.errors import expect
+from mi_emotions.models import hardware, lens
+from mi_emotions.models.agreement import disagreement, tolerance
+from mi_emotions.models.aliases import public_name
+from mi_emotions.models.backend import Backend
+from mi_emotions.models.chat import Chat
+from mi_emotions.models.directions import ModelId, require_layer
+from mi_emotions.models.fast import Fast
+from mi_emotions.models.plain import Plain
+from mi_emotions.store import digest, tensor_digest
+
+MAX_BATCH = 128
+CACHE_BYTES = 1 << 30
+"""What the keys and values of one batch of replies may take on a CPU, or as much as the weights if that is more.
+On any device, at most half of what is free."""
+
+log = logging.getLogger(__name__)
+
+
+class Network:
+    def __init__(self, hooked: Any, network: Any | None, tokenizer: Any, location: str, revision: str | None) -> None:
+        self.lens = hooked
+        """The `TransformerBridge` or `HookedTransformer`. While it has hooks of yours, every run goes through it."""
+        self.network = network
+        """The same weights as a plain transformers model, where there is one."""
+        self.location, self.chat = location, Chat(tokenizer, hooked.cfg.n_ctx)
+        self.n_layers: int = hooked.cfg.n_layers
+        self.d_model: int = hooked.cfg.d_model
+        self.stops = lens.stop_ids(hooked, tokenizer)
+        self.reload_in_float32: Callable[[], Any] | None = None
+        self.asked_dtype = hardware.dtype_name(self.dtype)
+        self.checked = False
+        self._followed: Any = None
+        self._followed_hooks: list[Any] = []
+        samples = (weight.flatten()[:: max(1, weight.numel() // 1024)] for weight in self._weights())
+        fingerprint = digest(sorted({tensor_digest(sample.bfloat16()) for sample in samples}))
+        self.id = ModelId(public_name(location), revision, fingerprint, self.d_model, self.n_layers)
+
+    def __repr__(self) -> str:
+        return f"Model({self.id.name}, {self.n_layers} layers, width {self.d_model}, {self.dtype}, {self.device})"
+
+    def _weights(self) -> list[Tensor]:
+        return list((self.lens if self.network is None else self.network).parameters())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return lens.unembedding(self.lens).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.lens.parameters()).device
+
+    def is_hooked(self) -> bool:
+        if self._followed is not None and (hooks := lens.user_hooks(self._followed)) != self._followed_hooks:
+            self._followed_hooks, self.network = hooks, lens.sharing_weights(self._followed)
+            self.lens = lens.bridge(self.network, self.id.name)
+            vars(self).pop("fast", None)
+        return bool(self._followed_hooks or lens.user_hooks(self.lens))
+
+    def follow(self, original: Any) -> None:
+        """Our copy of a user's transformers model has copies of its hooks, so it is made again when those change."""
+        self._followed, self._followed_hooks = original, lens.user_hooks(original)
+
+    def key(self) -> str:
+        """A hash of all that decides the activations of given token ids. It reads every weight."""
+        config = self.lens.cfg.to_dict() if self.network is None else self.network.config.to_dict()
+        settings = {name: str(value) for name, value in config.items() if name != "_name_or_path"}
+        weights = [tensor_digest(weight) for weight in self._weights()]
+        return digest(weights, sorted(settings.items()), str(self.dtype), self.device.type, sorted(self.stops))
+
+    @cached_property
+    def fast(self) -> Fast | None:
+        """The packed path, if this architecture runs on it and gives the plain path's answers."""
+        if self.network is None:
+            return None
+        try:
+            fast = Fast(lens.sharing_weights(self.network))
+            error = disagreement(fast, Plain(self.lens), self.chat, self.n_layers)
+            if error <= tolerance(self.dtype):
+                return fast
+            reason = f"they differ by {error:.2g}"
+        except (TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError) as failure:
+            if hardware.is_out_of_memory(failure):
+                raise
+            reason = repr(failure)
+        log.warning("%s runs on plain hook loops, not on the packed path: %s.", self.id.name, reason)
+        return None
+
+    @property
+    def backend(self) -> Backend:
+        fast = None if self.is_hooked() else self.fast
+        return fast or Plain(self.lens)
+
+    def require_layer(self, layer: int) -> int:
+        return require_layer(int(expect(layer, Integral, "layer", "a whole number")), self.n_layers, self.id.name)
+
+    def batch_size(self, length: int) -> int:
+        """How many replies of this length, with their prompts, to generate at once."""
+        cfg = self.lens.cfg
+        per_token = 2 * self.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+        if isinstance(self.backend, Plain):
+            per_token = 2 * cfg.d_vocab
+        room = hardware.free_memory(self.device) // 2
+        if self.device.type == "cpu":
+            room = min(room, max(CACHE_BYTES, sum(weight.nbytes for weight in self._weights())))
+        return max(1, min(MAX_BATCH, room // (per_token * length * self.dtype.itemsize)))

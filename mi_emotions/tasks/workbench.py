@@ -1,0 +1,124 @@
+"""A model with its stored results, to read texts and steer replies with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+from mi_emotions import progress
+from mi_emotions.data.inputs import TextRow
+from mi_emotions.data.texts import Texts
+from mi_emotions.experiments.circumplex import CIRCUMPLEX
+from mi_emotions.experiments.circumplex.result import Circumplex
+from mi_emotions.experiments.features import FEATURES
+from mi_emotions.experiments.sae import SAE
+from mi_emotions.framework.job import begin
+from mi_emotions.framework.runner import Runner
+from mi_emotions.framework.study import Study
+from mi_emotions.methods.axes import Axes
+from mi_emotions.methods.readouts import colour_tokens
+from mi_emotions.models.directions import Direction
+from mi_emotions.store import atomic, write_atomically
+from mi_emotions.tasks.colouring import Coloured
+from mi_emotions.tasks.reading import Agreement, Reading, read_rows, refuse_long_rows, withheld
+
+MAX_COLOURED = 200
+Pushes = Sequence[tuple[Direction, float]]
+
+
+class Workbench(Runner):
+    """Its axes are those that the study's settings make, or those stored in the folder `plane`."""
+
+    def __init__(self, study: Study, plane: Path | None = None, layer: int | None = None) -> None:
+        super().__init__(study)
+        self._plane_folder, self._layer = plane and (plane.parent if plane.is_file() else plane), layer
+
+    @cached_property
+    def plane(self) -> Circumplex:
+        if self._plane_folder is None:
+            return self.for_use(CIRCUMPLEX)
+        self.places[CIRCUMPLEX.name] = self._plane_folder
+        return Circumplex.load(self._plane_folder)
+
+    @property
+    def axes(self) -> Axes:
+        """At the layer given, else the study's, else the one chosen on validation topics."""
+        given = self._layer, self.study.circumplex.layer, self.plane.numbers.chosen_layer
+        return self.plane.axes_at(next(layer for layer in given if layer is not None))
+
+    def axes_source(self) -> str:
+        axes, stories = self.axes, self.plane.record.settings["stories"]
+        scale = "from 1 to 9" if axes.unit == "rating" else "in σ, since there are no ratings to fit"
+        made_of = f"{stories} stories" if isinstance(stories, str) else f"{stories['rows']:,} stories of your own"
+        return (
+            f"Scores are {scale}, at layer {axes.site.layer} of the axes in "
+            f"{self.places.get(CIRCUMPLEX.name, 'memory')}, from {made_of}."
+        )
+
+    def feature(self, index: int) -> Direction:
+        """A feature of the user's SAE if one is named, or else of the trained one, at its largest activation."""
+        from mi_emotions.sae.dictionary import load_sae  # SAELens takes seconds to import
+
+        if not self.study.features.sae:
+            return self.for_use(SAE).feature(index)
+        dictionary, latents = load_sae(self.study.features.sae, self.model().id), self.for_use(FEATURES).latents
+        return dictionary.feature(index, max(latents.loc[latents["feature"] == index, "peak"], default=1.0))
+
+    def pushes(
+        self,
+        valence: float = 0,
+        arousal: float = 0,
+        emotion: str | None = None,
+        feature: int | None = None,
+        strength: float = 1,
+    ) -> Pushes:
+        """`strength` multiplies the emotion and the feature."""
+        pushes = [
+            (self.axes.axis(label), amount) for label, amount in (("valence", valence), ("arousal", arousal)) if amount
+        ]
+        pushes += [(self.axes.emotion(emotion), strength)] if emotion else []
+        return pushes + ([] if feature is None else [(self.feature(feature), strength)])
+
+    def stream(self, prompt: str, pushes: Pushes, max_tokens: int, temperature: float) -> Iterator[str]:
+        model = self.model()
+        begin(model, self.store)
+        with ExitStack() as stack:
+            for direction, amount in pushes:
+                stack.enter_context(model.steer(direction, amount))
+            return model.stream(prompt, max_tokens, temperature, self.study.seed)
+
+    def read(
+        self, texts: Texts, csv: Path | None = None, html: Path | None = None, unchecked: bool = False
+    ) -> Iterator[str]:
+        """Write the files that are named, and yield the lines to show: each row's unless they go to a table."""
+        if not (self._plane_folder or self.is_stored(CIRCUMPLEX)):  # before minutes are spent on axes
+            refuse_long_rows(self.model(), self.study.circumplex.question, self.study.circumplex.cue, texts)
+        axes, first = self.axes, list[tuple[TextRow, Reading]]()
+        refuse_long_rows(self.model(), axes.site.question, axes.site.cue, texts)
+        agreement = Agreement(texts, axes)
+        with ExitStack() as stack:
+            if out := csv and stack.enter_context(atomic(csv)):
+                out.write(texts.header(texts.new_columns([*axes.labels, "emotion"])))
+            for row, reading in read_rows(self.model(), axes, texts, self.store, unchecked):
+                agreement.add(row, reading)
+                first += [(row, reading)] * (len(first) < MAX_COLOURED and bool(row.text))
+                if out:
+                    out.write(texts.line(row, [round(reading.valence, 3), round(reading.arousal, 3), reading.emotion]))
+                elif not texts.rated:
+                    yield f"{_scores(axes, reading):<42}{row.text[:70]!r}{'...' * (len(row.text) > 70)}"
+        if html:
+            by_token = self.plane.all_axes["tokens"]
+            tokens = colour_tokens(self.model(), by_token, [row.text for row, _ in first])
+            write_atomically(
+                html, Coloured(tokens, by_token, [_scores(axes, found) for _, found in first]).html().encode()
+            )
+            yield f"Coloured {len(first):,} of {texts.count:,} texts in {html}"
+        if csv:
+            yield f"Wrote {texts.count:,} rows to {csv}"
+        yield from agreement.lines()
+        progress.say("\n".join([*([] if unchecked else withheld(axes)), self.axes_source()]))
+
+
+def _scores(axes: Axes, reading: Reading) -> str:
+    scores = (f"{label} {score:.2f}".replace("nan", "-") for label, score in zip(axes.labels, reading[:2], strict=True))
+    return "  ".join([*scores, reading.emotion])
