@@ -3,16 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-# Values reach the shell through the environment, so that spaces and quotes in them stay text.
-option = $(if $(value $1),--$2 "$$$1")
-OPTIONS = $(call option,MODEL,model) $(call option,OUT,out) $(call option,STUDY,study) \
-	$(call option,STORIES,stories) $(call option,EMOTIONS,emotions) $(call option,RATINGS,ratings) \
-	$(call option,TRIPLES,triples) $(call option,LAYER,layer) $(call option,POSITIONS,positions) \
-	$(call option,DEVICE,device) $(call option,DTYPE,dtype) $(call option,SEED,seed) \
-	$(call option,SAE,sae) $(call option,REPO,repo) $(if $(filter 1 yes true,$(PUBLIC)),--public)
+# Only variables on make's own command line count, and each reaches the command as it was typed.
+VARIABLES := MODEL OUT STUDY STORIES EMOTIONS RATINGS RATING_SCALE COLUMNS TRIPLES LAYER POSITIONS DEVICE DTYPE SEED \
+	SAE REPO
+unexport $(VARIABLES) PUBLIC ONLY
+MAKEOVERRIDES :=
+given = $(if $(findstring command line,$(origin $1)),$(value $1))
+option = $(if $(call given,$1),--$(shell echo $1 | tr A-Z_ a-z-) '$(subst ','\'',$(value $1))')
+OPTIONS = $(foreach name,$(VARIABLES),$(call option,$(name))) $(if $(filter 1 yes true,$(call given,PUBLIC)),--public)
 
 COMMANDS := circumplex sae features flip patching steering all check compare publish
-.PHONY: help $(COMMANDS) test bench docs format check-ci
+.PHONY: help $(COMMANDS) test calibrate bench docs format check-ci
 
 help:
 	@echo 'circumplex  how are emotions laid out?'
@@ -25,9 +26,10 @@ help:
 	@echo 'check       check the toolkit on a model'
 	@echo 'compare     one page over all stored models'
 	@echo 'publish     upload an SAE: REPO=owner/name, and PUBLIC=1 to make it public'
+	@echo 'calibrate   measure how often each verdict is wrong; ONLY=steering takes a part'
 	@echo 'test, bench, docs, format, check-ci'
 	@echo
-	@echo 'Variables: MODEL OUT STUDY STORIES EMOTIONS RATINGS TRIPLES SAE LAYER DEVICE DTYPE SEED'
+	@echo 'Variables: $(VARIABLES)'
 
 $(COMMANDS): .venv/installed
 	@$(BIN)/mi-emotions $@ $(OPTIONS)
@@ -35,13 +37,16 @@ $(COMMANDS): .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q
 
+calibrate: .venv/installed
+	$(BIN)/python -m calibration $(call option,ONLY)
+
 # steering-vectors asks for transformers 4, but runs on 5.
 bench: .venv/installed-bench
 	@$(PIP) --no-deps steering-vectors
-	$(BIN)/python -m benchmarks.run $(call option,MODEL,model) $(call option,OUT,out) $(call option,DEVICE,device)
+	$(BIN)/python -m benchmarks.run $(call option,MODEL) $(call option,OUT) $(call option,DEVICE)
 
 docs: .venv/installed
-	$(BIN)/python docs/tables.py
+	$(BIN)/python -m docs.tables
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .

@@ -110,6 +110,11 @@ def read_tensor(path: Path, name: str) -> Tensor:
 
 
 def gather(paths: Sequence[Path], name: str) -> Tensor:
+    """The tensor of that `name` in each of the files at `paths`, joined along their first axis.
+
+    Example:
+        >>> me.gather(job.map("Scoring", batches, score), "score")
+    """
     return torch.cat([read_tensor(path, name) for path in paths])
 
 

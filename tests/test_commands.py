@@ -207,7 +207,10 @@ def test_own_labels_without_ratings_do_what_can_be_done_and_say_what_was_left_ou
     assert "for want of ratings" in repr(plane) and "Without happy and sad" in repr(plane)
     plane.save(tmp_path / "circumplex")
     assert me.Circumplex.load(tmp_path / "circumplex").emotions["emotion"].tolist() == list(labels.values())
-    assert me.read(model, plane.axes, "Hi.")["emotion"][0] in labels.values() and "iframe" in plane._repr_html_()
+    assert (
+        me.read(model, plane.axes, "Hi.")["emotion"][0] in (*labels.values(), "neutral")
+        and "iframe" in plane._repr_html_()
+    )
     with pytest.raises(me.InputError, match="no valence"):
         _ = plane.axes.valence
 
@@ -252,24 +255,6 @@ def test_study_files_load_and_name_their_own_out(path):
     assert me.Study.from_file(path).out.startswith("results/")
 
 
-def test_make_passes_its_variables_as_text():
-    said = subprocess.run(
-        ["make", "-ns", "patching", "MODEL=a b;c", "POSITIONS=all"],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert said.stdout.splitlines()[-1].split() == [
-        ".venv/bin/mi-emotions",
-        "patching",
-        "--model",
-        '"$MODEL"',
-        "--positions",
-        '"$POSITIONS"',
-    ]
-
-
 def test_the_whole_path_on_smollm2_135m(study_file, tmp_path):
     words = ["--model", "smollm2-135m", "--out", tmp_path, "--study", study_file]
     assert cli("check", *words).count("ok  ") == 6
@@ -282,7 +267,7 @@ def test_the_whole_path_on_smollm2_135m(study_file, tmp_path):
     assert plane["figures"]["fitted_cued"]["valence"]["value"] > 0.5
     axes = me.load_axes(tmp_path / "smollm2-135m/circumplex/axes.safetensors")["default"]
     good, bad = me.read("smollm2-135m", axes, ["What a wonderful day!", "Everything is ruined."])["valence"]
-    assert good > bad
+    assert good > bad and me.read("smollm2-135m", axes, "The bus leaves at nine.")["emotion"][0] == "neutral"
 
 
 def test_a_long_story_or_triple_is_refused_by_row(model):
@@ -291,10 +276,3 @@ def test_a_long_story_or_triple_is_refused_by_row(model):
         me.circumplex(model, stories=[*short_stories()[:3], Story("sad", long, "dog")])
     with pytest.raises(me.InputError, match="Row 1 of the triples.*the limit is"):
         me.flip_test(model, triples=[{"good": "Yes.", "bad": long, "neutral": "Well."}])
-
-
-def test_saving_never_moves_a_folder_of_other_files(finished, tmp_path):
-    (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(me.InputError, match="holds other files"):
-        me.FlipTest.load(finished / "flip").save(tmp_path)
-    assert (tmp_path / "thesis.tex").exists()

@@ -1,5 +1,7 @@
 """The circumplex's statistics on activations whose truth is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -141,6 +143,16 @@ def test_rated_texts_teach_only_the_cued_reader_and_yield_to_a_users_ratings(mod
     assert not torch.allclose(bundled.axes.weights, own.axes.weights)
     assert torch.equal(bundled.axes.directions, own.axes.directions) and bundled.verdicts == own.verdicts
     assert torch.equal(bundled.all_axes["tokens"].weights, own.all_axes["tokens"].weights)
+
+
+def test_a_text_is_neutral_if_it_is_nearest_to_neutral_ones_and_rated_like_them():
+    axes, plain = (
+        DATASET.vectors(activations()[4], "train").fitted(SITE),
+        torch.zeros(64).index_fill(0, torch.tensor([9]), 30),
+    )
+    axes = replace(axes, neutral=plain)
+    h = axes.centre + torch.stack([plain, axes.vectors[6], plain + 3 * axes.vectors[0]])
+    assert [axes.name(index) for index in axes.nearest(h).tolist()] == ["neutral", "sad", "happy"]
 
 
 def test_the_split_is_by_topic_whatever_the_row_order():

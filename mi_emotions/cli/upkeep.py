@@ -68,7 +68,7 @@ def clean(
     for folder in caches:
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         print(f"{decimal(size):>10}  cache    {folder}")
-    hub = scan_cache_dir() if model and Path(constants.HF_HUB_CACHE).is_dir() else None
+    hub = scan_cache_dir(constants.HF_HUB_CACHE) if model and Path(constants.HF_HUB_CACHE).is_dir() else None
     repos = [
         repo
         for repo in (hub.repos if hub else ())

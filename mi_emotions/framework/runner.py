@@ -86,7 +86,7 @@ class Runner:
             self._write_report()
 
     def for_use(self, experiment: Experiment[Any, R]) -> R:
-        """A result to read or steer with: one made with the study's settings, by any release, on any device and with
+        """A result to read or steer with: one made with the study's settings, on any device and with
         any seed. If it must be computed, it displaces no other."""
         if experiment.name not in self._results:
             with self._lock():
@@ -126,18 +126,16 @@ class Runner:
 
     def _find(self, experiment: Experiment[Any, Any], as_need: bool = False, loosely: bool = False) -> Path | None:
         settings = settings_for(experiment, self.study)
-        wanted, data, code = shareable(settings), hashes(settings), code_version(experiment)
-        defaults = shareable(settings_for(experiment, Study()))
+        wanted, made_by = shareable(settings), (self.source.revision, hashes(settings), code_version(experiment))
         ignored = {f"{experiment.name}.{key}" for key in experiment.local if as_need or loosely}
-        found: list[tuple[tuple[int, bool], Path]] = []
-        for path, record in folders.stored_records(self.folder, experiment.name):
-            unlike = set(differing(wanted, _filled(record.settings, defaults))) - ignored
-            same_files = all(record.data.get(name) == data[name] for name in data if name.endswith("_files"))
-            is_exact = not unlike and (record.data, record.code) == (data, code)
-            is_near = loosely and same_files and unlike <= {"device", "dtype", "seed"}
-            if record.model.revision == self.source.revision and (is_exact or is_near):
-                found.append(((len(unlike), not is_exact), path))
-        return min(found, key=lambda item: item[0])[1] if found else None
+        found = {
+            path: len(unlike)
+            for path, record in folders.stored_records(self.folder, experiment.name)
+            if (record.model.revision, record.data, record.code) == made_by
+            and (unlike := set(differing(wanted, record.settings)) - ignored) <= {"device", "dtype", "seed"}
+            and (loosely or not unlike)
+        }
+        return min(found, key=found.__getitem__, default=None)
 
     def _open(self, experiment: Experiment[Any, Any], path: Path | None) -> Any:
         current = self.folder / experiment.name
@@ -182,14 +180,6 @@ class Runner:
         if self._results and self._is_writer():
             with self._lock():
                 folders.write_report(self.folder)
-
-
-def _filled(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A setting that is newer than a record had its default."""
-    return defaults | {
-        name: defaults[name] | value if name in EXPERIMENTS and name in defaults else value
-        for name, value in settings.items()
-    }
 
 
 def _is_whole(experiment: Experiment[Any, Any], folder: Path) -> bool:

@@ -17,6 +17,8 @@ from mi_emotions.errors import InputError, expect
 from mi_emotions.models.directions import Direction, ModelId, hook_name
 
 FORMAT_VERSION = 2
+NEUTRAL_REACH = 1.5
+"""A text that is rated this far from neutral ones is not called neutral."""
 MIN_HELD_OUT_R = 0.3
 """An axis under this gives no scores unless they are asked for."""
 
@@ -54,6 +56,8 @@ class Axes:
     """The weight of each dimension in a comparison: 1, or less for an outsized one."""
     weights: Float[Tensor, "2 d_model"]
     offset: Float[Tensor, "2"]
+    neutral: Float[Tensor, " d_model"] | None = None
+    """The mean of texts with no emotion, less the centre."""
     held_out_r: tuple[float | None, ...] = (None, None)
     """How well each axis rated emotions that were left out of its fit, where that was measured."""
 
@@ -82,7 +86,13 @@ class Axes:
 
     def nearest(self, h: Float[Tensor, "... d_model"]) -> Int[Tensor, "..."]:
         """The index of the nearest emotion, or −1 for a text that is neutral."""
-        return self.similarity(h).argmax(-1)
+        best, nearest = self.similarity(h).max(-1)
+        if self.neutral is None:
+            return nearest
+        is_neutral = torch.cosine_similarity((h - self.centre) * self.metric, self.neutral * self.metric, dim=-1) > best
+        if self.unit == "rating":
+            is_neutral &= (self.scores(h) - self.scores(self.centre + self.neutral)).norm(dim=-1) < NEUTRAL_REACH
+        return nearest.masked_fill(is_neutral, -1)
 
     def name(self, index: int) -> str:
         return NEUTRAL if index < 0 else self.emotions[index]
@@ -124,7 +134,10 @@ TENSORS = [
 
 def axes_to_bytes(pairs: Mapping[str, Axes]) -> bytes:
     tensors = {
-        f"{name}.{part}": getattr(axes, part).contiguous().clone() for name, axes in pairs.items() for part in TENSORS
+        f"{name}.{part}": tensor.contiguous().clone()
+        for name, axes in pairs.items()
+        for part in TENSORS
+        if (tensor := getattr(axes, part)) is not None
     }
     about = {
         name: json.dumps(
@@ -154,13 +167,15 @@ def load_axes(path: str | Path) -> dict[str, Axes]:
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing or damaged, or is no axes.safetensors.") from error
     with opened as file:
-        metadata = dict(file.metadata() or {})
+        metadata, stored = dict(file.metadata() or {}), set(file.keys())
         if metadata.pop("format_version", None) not in ("1", "2") or "checksum" in metadata:
             raise InputError(f"{path.name} does not hold axes that this release can read.")
         for name in sorted(metadata):
             about = json.loads(metadata[name])
             site = Site(ModelId(**about["model"]), about["layer"], about["readout"], about["question"], about["cue"])
-            tensors = {part: file.get_tensor(f"{name}.{part}").clone() for part in TENSORS}
+            tensors = {
+                part: file.get_tensor(f"{name}.{part}").clone() for part in TENSORS if f"{name}.{part}" in stored
+            }
             pairs[name] = Axes(
                 site,
                 tuple(about["labels"]),

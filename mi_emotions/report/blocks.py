@@ -70,7 +70,12 @@ class Section:
 
 
 def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit: float) -> View:
-    """Orange below 0 and blue above, at full strength at ±`limit`."""
+    """A block of `tokens` under a `caption`: orange where their `values` are below 0 and blue above, at full strength
+    at ±`limit`.
+
+    Example:
+        >>> me.coloured("Valence", ["I", " won"], [0.1, 2.0], limit=3)
+    """
     props = {
         "tokens": [html.escape(token, quote=False) for token in tokens],  # circuitsvis sets tokens as HTML
         "values": [round(value, 3) for value in values],

@@ -56,6 +56,11 @@ def depth(layer: float | None, n_layers: int) -> str:
 def panels(
     columns: int = 1, rows: int = 1, size: tuple[float, float] = (3.6, 3.0), **options: Any
 ) -> tuple[Figure, list[Axes]]:
+    """A figure of `columns` × `rows` plots, each of that `size` in inches. `options` go to matplotlib's `subplots`.
+
+    Example:
+        >>> figure, (ax,) = me.panels()
+    """
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     FigureCanvasAgg(figure)
     return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)

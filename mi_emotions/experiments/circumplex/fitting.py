@@ -43,8 +43,12 @@ class Sample:
 class Fitter:
     """Fits axes on train and validation topics, under the study's settings."""
 
-    def __init__(self, job: Job[CircumplexSettings]) -> None:
+    def __init__(self, job: Job[CircumplexSettings], stories: list[Story]) -> None:
         self.model, self.study, self.store, self.settings = job.model, job.study, job.store, job.settings
+        own = [] if self.study.stories == "bundled" else [s.text for s in stories if s.emotion == builtin.NEUTRAL]
+        self._plain_texts = self.capture(
+            own or [s.text for s in builtin.sentences() if s.emotion == builtin.NEUTRAL], ""
+        )
         self._neutral = None
         if self.settings.remove_neutral:
             self._neutral = pool(job.model, self._prompts([NEUTRAL_SENTENCE]), range(job.model.n_layers))
@@ -73,10 +77,12 @@ class Fitter:
         return self._vectors(sample, layer).principal(self._site(sample, layer), top)
 
     def instrument(self, sample: Sample, layer: int, grade: Grade) -> Axes:
-        if not sample.dataset.emotions.rated.any():
-            return self.principal(sample, layer)
-        axes = self._vectors(sample, layer).fitted(self._site(sample, layer), sample.rated_texts(layer))
-        return replace(axes, held_out_r=(grade.valence.value, grade.arousal.value))
+        if sample.dataset.emotions.rated.any():
+            axes = self._vectors(sample, layer).fitted(self._site(sample, layer), sample.rated_texts(layer))
+        else:
+            axes = self.principal(sample, layer)
+        plain = (self._plain_texts.last if sample.readout == "cued" else self._plain_texts.mean)(layer).mean(0)
+        return replace(axes, neutral=plain - axes.centre, held_out_r=(grade.valence.value, grade.arousal.value))
 
     def choose(self, sample: Sample) -> int | None:
         """The first layer whose directions rate single validation texts nearly as well as any. The last layers

@@ -30,7 +30,7 @@ def run(job: Job[CircumplexSettings]) -> Circumplex:
     emotions = Emotions.build(study.emotion_names(), study.known_ratings())
     labels = emotions.index([story.emotion for story in corpus.stories])
     dataset = Dataset(emotions, labels, corpus.split, settings.rescale_outliers, study.seed)
-    fitter = Fitter(job)
+    fitter = Fitter(job, corpus.stories)
     captured = fitter.capture((story.text for story in corpus.stories), "Reading stories")
     readers: dict[str, Reader] = {"cued": captured.last, "story": captured.mean}
     more: dict[str, Any] = {}
