@@ -192,7 +192,7 @@ def _byte_level(bpe):
 def _trained():
     """The tokens, in id order, and the merges that all families share."""
     texts = [space + word for word in WHOLE_WORDS for space in ("", " ")] * 100
-    for path in sorted(BUNDLED.rglob("*.csv")):
+    for path in sorted([*BUNDLED.glob("*.csv"), *BUNDLED.glob("stories/*.csv")]):
         with path.open(encoding="utf-8", newline="") as file:
             cells = [cell for row in csv.reader(file) for cell in row if " " in cell]
         texts += [cell for cell in cells if not any(word in cell.lower() for word in SPLIT_WORDS)]
