@@ -20,7 +20,7 @@ def failed(model, **options):
 
 
 def test_sound_models_pass(family, folders):
-    assert cli("check", "--model", folders / family).count("ok  ") == 6
+    assert cli("check", "--model", folders / family).count("ok  ") == 10
 
 
 def test_finite():

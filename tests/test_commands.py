@@ -257,7 +257,7 @@ def test_study_files_load_and_name_their_own_out(path):
 
 def test_the_whole_path_on_smollm2_135m(study_file, tmp_path):
     words = ["--model", "smollm2-135m", "--out", tmp_path, "--study", study_file]
-    assert cli("check", *words).count("ok  ") == 6
+    assert cli("check", *words).count("ok  ") == 10
     cli("circumplex", *words)
     cli("patching", *words, "--positions", 1)
     flip, plane = (

@@ -64,6 +64,9 @@ def _option(setting: str) -> Parameter:
     if field := owner.model_fields.get(name):
         default = f" Default: {field.default}." * isinstance(field.default, int | float | str)
         about = " ".join(f"{field.description}{default}".replace("`", "").split())
+    if field and field.annotation is bool:
+        flag = typer.Option(f"--{name.replace('_', '-')}", help=about)
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[bool | None, flag])
     kind = list[str] if name in JOINED or marked(owner, name, Rows) else str
     return Parameter(
         name,

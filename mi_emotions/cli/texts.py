@@ -12,7 +12,7 @@ from mi_emotions.errors import InputError
 from mi_emotions.framework.study import Study
 from mi_emotions.tasks import outputs
 
-AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings")
+AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
 Layer = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
 Stored = Annotated[Path | None, typer.Option(help="Use the axes of the circumplex result in this folder.")]
 

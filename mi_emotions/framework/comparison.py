@@ -80,7 +80,7 @@ def write_comparison(folders: Sequence[Path], path: Path) -> Path:
     for name, found in records.items():
         code = EXPERIMENTS[name].code
         results = {model: code.result.load(place) for model, (place, _) in found.items() if any(place.glob("*.csv"))}
-        blocks: list[Block] = list(tables(name, records))
+        blocks: list[Block] = [*tables(name, records), *code.across(results)]
         for panel in code.panels:
             if able := {model: result for model, result in results.items() if getattr(result, panel.table) is not None}:
                 blocks.append(Plot(panel.table, panel.caption, partial(drawing.side_by_side, able, panel.draw)))

@@ -38,6 +38,7 @@ class Code(Generic[R]):
         summary: Gives a model's rows for `compare`, by caption, from the result's numbers and the model's identity.
         panels: The plots of `compare`.
         prepare: Takes the `Runner` before anything is computed, to refuse early what would fail late.
+        across: Gives more blocks for `compare`, from every model's result.
     """
 
     run: Callable[..., R]
@@ -46,6 +47,7 @@ class Code(Generic[R]):
     summary: Callable[[Any, Any], Mapping[str, Sequence[Mapping[str, Any]]]] = lambda numbers, model: {}
     panels: Sequence[Panel] = ()
     prepare: Callable[[Any], object] = lambda runner: None
+    across: Callable[[Mapping[str, R]], Sequence[Any]] = lambda results: ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,15 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from mi_emotions.errors import CheckError, InputError, expect
 from mi_emotions.framework.experiment import Experiment, R, S
 from mi_emotions.framework.records import LIBRARIES, Record, code_version, hashes, settings_for, shareable
-from mi_emotions.framework.results import Numbers
+from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.framework.settings import Layer, marked
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.checks import CHECKS
-from mi_emotions.models.directions import require_layer
+from mi_emotions.models.directions import carried, require_layer
 from mi_emotions.models.hardware import dtype_name
 from mi_emotions.models.loading import load
 from mi_emotions.models.model import Model
@@ -43,7 +45,7 @@ class Job(Generic[S]):
         if (result := self.given.get(experiment.name)) is None:
             return compute(experiment, self.model, self.study, self.store)
         expect(result, experiment.code.result, experiment.name, f"a {experiment.code.result.__name__}")
-        self.model.id.require_same(result.record.model, f"This {experiment.name}")
+        self.model.id.require_same(result.record.model, f"This {experiment.name} result")
         return result
 
     def map(self, label: str, batches: Iterable[T], work: Callable[[T], Tensors]) -> list[Path]:
@@ -56,6 +58,8 @@ class Job(Generic[S]):
         """The first field of the result: what was found, and all that is needed to find it again."""
         model, settings = self.model, settings_for(self.experiment, self.study) | {"dtype": self.model.asked_dtype}
         altered = ["The model was steered or had hooks of its own during this run."] * model.is_altered
+        owners = {name: result.record.model for name, result in self.given.items() if isinstance(result, Result)}
+        altered += [carried(f"The {name} result", owner) for name, owner in owners.items() if owner.carried_from]
         return Record(
             experiment=self.experiment.name,
             verdicts=dict(verdicts),
@@ -87,7 +91,8 @@ def compute(
     model = load_for(model, study)
     require_layers(experiment, study, model.n_layers, model.id.name)
     model = model.precise() if experiment.precise else model
-    return experiment.code.run(Job(experiment, model, study, begin(model, store), given))
+    with torch.inference_mode(False), torch.no_grad():  # training needs gradients, whatever the caller has turned off
+        return experiment.code.run(Job(experiment, model, study, begin(model, store), given))
 
 
 def study_with(study: Study | None, section: str, options: Mapping[str, Any]) -> Study:

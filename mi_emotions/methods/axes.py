@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.errors import InputError, expect
-from mi_emotions.models.directions import Direction, ModelId, hook_name
+from mi_emotions.models.directions import Direction, ModelId, hook_name, identity
 
 FORMAT_VERSION = 2
 NEUTRAL_REACH = 1.5
@@ -68,6 +69,10 @@ class Axes:
     def __repr__(self) -> str:
         site = self.site
         return f"Axes({' and '.join(self.labels)}, {site.readout} readout, layer {site.layer} of {site.model.name})"
+
+    def on(self, model: Any) -> "Axes":
+        """The same axes, for another checkpoint of the same shape."""
+        return replace(self, site=replace(self.site, model=identity(model).taking(self.site.model)))
 
     def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.directions.T

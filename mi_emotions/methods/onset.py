@@ -25,8 +25,7 @@ from mi_emotions.methods.depth import MIN_TRIPLES, halfway
 from mi_emotions.methods.geometry import group_means
 from mi_emotions.methods.outliers import dimension_weights
 from mi_emotions.methods.statistics import ALPHA, MAX_GROUPS, Estimate, t_quantile
-from mi_emotions.models.chat import Prompt
-from mi_emotions.models.patching import shared_prefix
+from mi_emotions.models.chat import Prompt, shared_prefix
 
 RESAMPLES = 1000
 """A first crossing can jump, which a bootstrap sees and a jackknife does not."""

@@ -5,14 +5,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions.models.backend import Backend, Branch, Metric
-from mi_emotions.models.chat import Chat
+from mi_emotions.models.chat import Chat, Ids
+from mi_emotions.models.hardware import rounds_float32
 
 LOG_PROBABILITIES = Metric(lambda logits: logits.log_softmax(-1))
 
 
-def tolerance(dtype: torch.dtype) -> float:
+def tolerance(dtype: torch.dtype, device: torch.device) -> float:
     """Of `relative_error`. Rounding alone reaches a few percent in 16 bits."""
-    return 1e-3 if dtype == torch.float32 else 0.15
+    return 1e-3 if dtype == torch.float32 and not rounds_float32(device) else 0.15
 
 
 def relative_error(found: Float[Tensor, "... last"], expected: Float[Tensor, "... last"]) -> float:
@@ -29,5 +30,27 @@ def disagreement(fast: Backend, plain: Backend, chat: Chat, n_layers: int) -> fl
     )
     branches = [[Branch(long), Branch(short, n_layers // 2, len(short) - 2, donor=long)]]
     expected = plain.score(branches, LOG_PROBABILITIES)
-    decoded = fast.decoder([long, short], 1, {})(torch.tensor([long[-1], short[-1]]))[0].log_softmax(-1)
-    return max(relative_error(fast.score(branches, LOG_PROBABILITIES), expected), relative_error(decoded, expected[0]))
+    return max(
+        relative_error(fast.score(branches, LOG_PROBABILITIES), expected), decoding_error(fast, plain, long, short)
+    )
+
+
+def decoding_error(cached: Backend, plain: Backend, long: Ids, short: Ids) -> float:
+    """Of the second step of decoding two prompts together, against each one whole and alone."""
+    decode = cached.decoder([long[:-1], short[:-1]], 2, {})
+    found = [decode(torch.tensor([long[at], short[at]])) for at in (-2, -1)][-1].log_softmax(-1)
+    return relative_error(found, plain.score([[Branch(long)], [Branch(short)]], LOG_PROBABILITIES))
+
+
+def unrecovered(plain: Backend, chat: Chat, n_layers: int) -> float:
+    """The share of the gap between two prompts that is left when every position is patched, at an early layer or the
+    last. It is 0 if all that a layer knows of the text comes through the residual stream."""
+    clean, other = (
+        tuple(chat.encode(text))
+        for text in ("I won the big prize at last today!", "We lost the game in the rain again.")
+    )
+    clean, other = clean[: len(other)], other[: len(clean)]
+    patched = [Branch(other, layer, 0, len(other), clean) for layer in {min(1, n_layers - 1), n_layers - 1}]
+    expected, *found = plain.score([[Branch(clean), Branch(other), *patched]], LOG_PROBABILITIES)
+    left = torch.stack([(scores - expected).std() for scores in found])
+    return float(left[1:].max() / left[0].clamp(min=1e-6))

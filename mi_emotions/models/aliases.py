@@ -4,14 +4,18 @@ from pathlib import Path
 
 ALIASES = {
     "gemma-3-1b": "google/gemma-3-1b-it",
+    **{f"gemma-3-{size}b": f"google/gemma-3-{size}b-it" for size in (4, 12, 27)},
     "llama-3.2-1b": "meta-llama/Llama-3.2-1B-Instruct",
+    "llama-3.2-3b": "meta-llama/Llama-3.2-3B-Instruct",
+    "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
     "qwen2.5-1.5b": "Qwen/Qwen2.5-1.5B-Instruct",
     "qwen2.5-3b": "Qwen/Qwen2.5-3B-Instruct",
+    **{f"qwen3-{size}b": f"Qwen/Qwen3-{size}B" for size in (0.6, 1.7, 4, 8)},
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
-GATED = ("gemma-3-1b", "llama-3.2-1b")
+GATED = [alias for alias in ALIASES if alias.startswith(("gemma", "llama"))]
 DEFAULT_MODEL = "smollm2-360m"
 
 

@@ -19,7 +19,22 @@ NAME = "mi_emotions"
 BLOCK = 64
 """On a CPU, a pack's queries go in blocks of this many, each with only the keys that it sees."""
 
+HARMLESS = {
+    "dropout",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "sliding_window",
+    "output_attentions",
+    "return_dict",
+    "output_router_logits",
+}
+"""Arguments that change nothing here, or that the layout has taken care of."""
 Heads = Float[Tensor, "batch head token channel"]
+
+
+class Unsupported(Exception):
+    """Says, after "because", why a model cannot be packed."""
 
 
 @dataclass(eq=False)
@@ -32,6 +47,8 @@ class Layout:
     memory: dict[int, tuple[Heads, Heads]] | None = None
     """Keys and values by layer. A pack fills it; decoding writes at `slot` and reads up to there."""
     slot: int | None = None
+    past: Mapping[int, tuple[Heads, Heads]] = field(default_factory=dict)
+    """Keys and values that come before a pack's own."""
     hooks: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """What to do to the rows before each block. They travel with the call, so that threads do not share them."""
     _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
@@ -51,6 +68,8 @@ class Layout:
         if self.memory is None:
             return key, value
         if self.slot is None:
+            if layer in self.past:
+                key, value = (torch.cat(pair, dim=2) for pair in zip(self.past[layer], (key, value), strict=True))
             self.memory[layer] = key, value
             return key, value
         keys, values = self.memory[layer]
@@ -68,15 +87,17 @@ def attend(
     layout: Layout,
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Float[Tensor, "batch token head channel"], None]:
+    if unknown := [name for name, given in others.items() if name not in HARMLESS and given is not None]:
+        raise Unsupported(f"its attention takes `{unknown[0]}`, which the packed path does not implement")
     key, value = layout.remember(module.layer_idx, key, value)
     alive, mask = query.shape[2], layout.mask(module.layer_idx, query)
     if alive <= BLOCK or not query.is_cpu:
         return _attend(query, key, value, mask[..., :alive, : key.shape[2]], scaling, softcap), None
     parts = []
     for start, seen in zip(range(0, alive, BLOCK), layout.keys_by_block, strict=False):
-        rows, seen = slice(start, min(start + BLOCK, alive)), seen[seen < alive]
+        rows, seen = slice(start, min(start + BLOCK, alive)), seen[seen < key.shape[2]]
         keys, values = key.index_select(2, seen), value.index_select(2, seen)
         parts.append(_attend(query[:, :, rows], keys, values, mask[:, :, rows].index_select(3, seen), scaling, softcap))
     return torch.cat(parts, dim=1), None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -47,6 +47,16 @@ class Trace:
     """The negative log-probability of each token of the text."""
 
 
+class Read(NamedTuple):
+    text: Float[Tensor, "layer token d_model"]
+    """Of the text's own tokens."""
+    last: Float[Tensor, "layer d_model"]
+
+    @classmethod
+    def of(cls, prompt: Prompt, trace: Trace) -> "Read":
+        return cls(trace.residuals[:, prompt.start : prompt.stop], trace.residuals[:, -1])
+
+
 Decoder = Callable[[Int[Tensor, " row"]], Float[Tensor, "row vocab"]]
 """Takes each row's newest token, at first the last of its prompt, and gives the next token's logits."""
 
@@ -56,6 +66,10 @@ class Backend(Protocol):
         self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
         """Each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
+        ...
+
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+        """In order, for prompts that each begin much as the one before, such as a conversation turn by turn."""
         ...
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:

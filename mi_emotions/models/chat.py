@@ -1,25 +1,21 @@
 """Turn texts into token ids: exactly the chat template's, except that a user's text is always text."""
 
-import re
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import date
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
+from mi_emotions.data.conversations import Conversation, Message, is_conversation, messages_of
 from mi_emotions.errors import InputError, expect
-
-MAX_TOKENS = 4096
-FIXED_DAY = date(2024, 7, 26)
-"""What a template that prints today's date is told, so that a prompt is the same on every day."""
-TODAY = re.compile(r"""strftime_now\(\s*['"](?P<format>[^'"]*)['"]\s*\)""")
-
-USER, SYSTEM = "\ue000user\ue000", "\ue000system\ue000"
+from mi_emotions.models.template import Span, Template
 
 Ids = tuple[int, ...]
-Style = Literal["chat template", "chat template, system text in the user's turn", "plain text"]
+
+
+def shared_prefix(a: Ids, b: Ids) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 @dataclass(frozen=True)
@@ -34,55 +30,102 @@ class Prompt:
         return Prompt((*self.ids, *reply), len(self.ids), len(self.ids) + len(reply))
 
 
+class Turn(NamedTuple):
+    role: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Transcript(Prompt):
+    """A conversation's tokens. Its text is that of the last message."""
+
+    turns: tuple[Turn, ...]
+
+    @property
+    def token_turns(self) -> list[int | None]:
+        """For each token, the index of its message, or None if it is the template's."""
+        found: list[int | None] = [None] * len(self.ids)
+        for at, turn in enumerate(self.turns):
+            found[turn.start : turn.stop] = [at] * (turn.stop - turn.start)
+        return found
+
+    @property
+    def token_roles(self) -> list[str | None]:
+        return [None if at is None else self.turns[at].role for at in self.token_turns]
+
+
 class Chat:
-    def __init__(self, tokenizer: Any, context: int) -> None:
-        self.tokenizer = tokenizer
-        self.max_tokens = min(context, MAX_TOKENS)
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        self._template = TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call["format"])), template)
+    def __init__(self, tokenizer: Any, max_tokens: int) -> None:
+        self.tokenizer, self.max_tokens, self.template = tokenizer, max_tokens, Template(tokenizer)
+        self.style = self.template.style
         # Qwen's <tool_call> steers the model but is not flagged special; Gemma's "\n" and <b> are just text.
-        self._controls = {
+        self.controls = {
             index
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.special
-            or token.content.startswith("<|")
-            or (token.content[0] == "<" and token.content in template)
+            or token.content.startswith(("<|", "<think", "</think"))
+            or (token.content[0] == "<" and token.content in self.template.source)
         }
-        self.style: Style = "plain text"
-        self._takes_system = bool(template) and SYSTEM in self._with_system_role()
-        if template:  # Gemma's takes a system message, but joins it to the user's turn itself
-            is_apart = self._takes_system and f"{SYSTEM}\n\n{USER}" not in self._with_system_role()
-            self.style = "chat template" if is_apart else "chat template, system text in the user's turn"
 
-    def prompt(self, text: str, system: str | None = None, question: str = "", cue: str = "") -> Prompt:
-        """`text`, then `question`, in a user's turn, and a reply that begins with `cue`."""
-        expect(system, str | None, "system", "a text")
-        if not expect(text, str, "text", "a string").strip():
+    def prompt(self, text: str | Conversation, system: str | None = None, question: str = "", cue: str = "") -> Prompt:
+        """`text`, then `question`, in a user's turn, and a reply that begins with `cue`. Or a whole conversation."""
+        first = [Message("system", str(system))] if expect(system, str | None, "system", "a text") else []
+        if is_conversation(text) and not isinstance(text, str):
+            return self.transcript([*first, *text])
+        if not expect(text, str, "text", "a string or a conversation").strip():
             raise InputError("A text is empty.")
-        plain = self.style == "plain text"
+        if self.template.holds_a_turn(text := str(text)):
+            raise InputError(
+                f"The text that begins {text[:40]!r} already holds this model's chat template. Give it as a "
+                "conversation instead: a list of messages, each with a role and a content."
+            )
         # The first token of any prompt has outsized activations, so a text that is read never comes first.
-        turn = ("Text: " if plain and question else "") + USER + (f"\n\n{question}" if question else "")
-        frame = self._render(turn, system)
-        before = frame[: frame.index(USER)]
-        whole = self._render(turn.replace(USER, text, 1), system) + ("\n" if plain and cue else "") + cue
-        start = whole.index(text.strip(), len(before))
-        stop = start + len(text.strip())
-        typed = [(start, stop)]
-        for part in filter(None, (system and system.strip(), question.strip(), cue)):
-            at = whole.rindex(part) if part == cue else whole.find(part, 0 if part in before else stop)
-            typed.append((at, at + len(part)))
-
-        encoded = self.tokenizer(whole, add_special_tokens=plain, return_offsets_mapping=True, verbose=False)
-        ids: list[int] = []
-        own: list[int] = []
-        for token, (left, right) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            is_typed = any(first <= left < right <= last for first, last in typed)
-            pieces = self._as_text(whole[left:right]) if is_typed and token in self._controls else [token]
-            if left < stop and right > start:
-                own += range(len(ids), len(ids) + len(pieces))
-            ids += pieces
+        lead = "Text: " if self.style == "plain text" and question else ""
+        messages = [*first, Message("user", lead + text + (f"\n\n{question}" if question else ""))]
+        whole, spans = self.template.render(messages + [Message("assistant", cue)] * bool(cue))
+        start = whole.index(text.strip(), spans[len(first)][0] + len(lead))
+        ids, (own,) = self._tokens(whole, spans, [(start, start + len(text.strip()))])
         self.require_room(len(ids), f"The text that begins {text[:40]!r}")
-        return Prompt(tuple(ids), own[0], own[-1] + 1)
+        return Prompt(ids, *own)
+
+    def transcript(self, conversation: Conversation) -> Transcript:
+        """It ends where the answer begins. If its last message is the assistant's, that is a reply to be continued."""
+        messages = messages_of(conversation)
+        whole, spans = self.template.render(messages)
+        ids, own = self._tokens(whole, spans, spans)
+        self.require_room(len(ids), "The conversation")
+        return Transcript(ids, *own[-1], tuple(Turn(m.role, *span) for m, span in zip(messages, own, strict=True)))
+
+    def turn(self, messages: Sequence[Message], question: str, cue: str) -> Prompt:
+        """The last message, after those before it, as the text that `question` asks about. The user asks at the end
+        of their own message, or else repeats the assistant's and asks about that."""
+        text, at = messages[-1].content, len(messages) - 1
+        if at == 0 and messages[0].role == "user":
+            return self.prompt(text, None, question, cue)
+        before = messages[:-1] if messages[-1].role == "user" else messages
+        whole, spans = self.template.render(
+            [*before, Message("user", f"{text}\n\n{question}"), Message("assistant", cue)]
+        )
+        start, stop = spans[at]
+        ids, (own,) = self._tokens(whole, spans, [(start, min(stop, start + len(text.strip())))])
+        self.require_room(len(ids), "The conversation up to here")
+        return Prompt(ids, *own)
+
+    def _tokens(self, whole: str, typed: Sequence[Span], wanted: Sequence[Span]) -> tuple[Ids, list[Span]]:
+        """The ids, and the tokens that overlap each `wanted` span. A control token in a `typed` span is text."""
+        plain = self.style == "plain text"
+        encoded = self.tokenizer(whole, add_special_tokens=plain, return_offsets_mapping=True, verbose=False)
+        ids, lefts, rights, starts = list[int](), list[int](), list[int](), [start for start, _ in typed]
+        for token, (left, right) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            pieces = [token]
+            if token in self.controls and (at := bisect_right(starts, left)) and left < min(right, typed[at - 1][1]):
+                pieces = self._as_text(whole[left:right])
+            ids += pieces
+            lefts += [max(left, *lefts[-1:], 0)] * len(pieces)
+            rights += [max(right, *rights[-1:], 0)] * len(pieces)
+        found = [(bisect_right(rights, start), bisect_right(lefts, stop - 1), stop > start) for start, stop in wanted]
+        return tuple(ids), [(first, last if has_text else first) for first, last, has_text in found]
 
     def require_room(self, tokens: int, what: str) -> None:
         if tokens > self.max_tokens:
@@ -92,7 +135,7 @@ class Chat:
         """The ids of those of `word`, `Word`, ` word` and ` Word` that are one token."""
         spellings = [space + form for space in ("", " ") for form in (word, word[:1].upper() + word[1:])]
         encoded = self.tokenizer(spellings, add_special_tokens=False)["input_ids"]
-        return sorted({ids[0] for ids in encoded if len(ids) == 1} - self._controls)
+        return sorted({ids[0] for ids in encoded if len(ids) == 1} - self.controls)
 
     def encode(self, text: str) -> list[int]:
         """Plain text, with no template and no control token."""
@@ -100,7 +143,7 @@ class Chat:
         return [
             piece
             for token in ids
-            for piece in (self._as_text(self.tokenizer.decode([token])) if token in self._controls else [token])
+            for piece in (self._as_text(self.tokenizer.decode([token])) if token in self.controls else [token])
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -114,20 +157,3 @@ class Chat:
     def _as_text(self, control: str) -> list[int]:
         halves = self.tokenizer([control[:1], control[1:]], add_special_tokens=False)["input_ids"]
         return halves[0] + halves[1]
-
-    def _render(self, user: str, system: str | None) -> str:
-        if system and self._takes_system:
-            return self._apply({"role": "system", "content": system}, {"role": "user", "content": user})
-        joined = f"{system}\n\n{user}" if system else user
-        return joined if self.style == "plain text" else self._apply({"role": "user", "content": joined})
-
-    def _apply(self, *messages: dict[str, str]) -> str:
-        return self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True, chat_template=self._template
-        )
-
-    def _with_system_role(self) -> str:
-        try:
-            return self._apply({"role": "system", "content": SYSTEM}, {"role": "user", "content": USER})
-        except TemplateError:
-            return ""

@@ -1,16 +1,17 @@
 """Each thing that the experiments take for granted, as a test on the user's own weights."""
 
+import copy
 from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mi_emotions.models import patching
-from mi_emotions.models.agreement import LOG_PROBABILITIES, relative_error, tolerance
+from mi_emotions.models import hardware, patching
+from mi_emotions.models.agreement import LOG_PROBABILITIES, decoding_error, relative_error
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.model import Model
+from mi_emotions.models.model import LEAK, Model
 from mi_emotions.models.plain import Plain
 
 SHORT, LONG = "Hi.", "After a long week of waiting, the letter about the job finally arrived this morning."
@@ -20,7 +21,7 @@ LONGEST_WINDOW = 1024
 def _agree(
     model: Model, found: Float[Tensor, "... n"], expected: Float[Tensor, "... n"], what: str
 ) -> tuple[bool, str]:
-    error, limit = relative_error(found, expected), tolerance(model.dtype)
+    error, limit = relative_error(found, expected), model.tolerance
     return error <= limit, f"{what} differ by {error:.1e} (limit {limit:g})"
 
 
@@ -51,7 +52,7 @@ def _padding(model: Model) -> tuple[bool, str]:
 
 def _packed_sweep(model: Model) -> tuple[bool, str]:
     if model.fast is None or model.is_altered:
-        return True, "skipped: this model runs on the plain loop"
+        return True, f"skipped, because {'it is hooked or steered' if model.is_altered else model.why_not_packed}"
     clean, corrupted = (prompt.ids for prompt in model.prompts([LONG, SHORT]))
     window = max(filter(None, model.fast.windows), default=0)
     beyond_window = [[Branch(clean * (window // len(clean)) + clean * 2)]] if 0 < window <= LONGEST_WINDOW else []
@@ -73,10 +74,58 @@ def _steering_site(model: Model) -> tuple[bool, str]:
     return _agree(model, after, expected, "the steered site and the read one plus the push")
 
 
+def _decoding(model: Model) -> tuple[bool, str]:
+    if model.is_altered:
+        return True, "skipped: the model is hooked or steered"
+    error = decoding_error(
+        model.backend, Plain(model.lens), *(tuple(model.chat.encode(text * 2)) for text in (LONG, SHORT))
+    )
+    return error <= model.tolerance, f"cached and whole runs differ by {error:.1e} (limit {model.tolerance:g})"
+
+
+def _answer(model: Model) -> tuple[bool, str]:
+    firsts = model.score([SHORT, LONG, "Is it going to rain?"], lambda logits: logits.argmax(-1)).tolist()
+    controls = [token for token in firsts if token in model.chat.controls]
+    if model.is_altered or model.chat.style == "plain text" or len(controls) < 2:
+        return True, "the model's likeliest first tokens are text, or it has no template"
+    first = model.chat.tokenizer.decode(controls[:1])
+    return (
+        False,
+        f"the likeliest first token of a reply is {first}, so the answer does not begin where it would be scored",
+    )
+
+
+def _device(model: Model) -> tuple[bool, str]:
+    """Some releases of torch compute wrongly on Apple's GPUs, with no error."""
+    if model.device.type != "mps" or model.network is None or model.is_altered:
+        return True, "skipped: this is for Apple's GPUs"
+    if hardware.free_memory(torch.device("cpu")) < 1.25 * sum(weight.nbytes for weight in model.network.parameters()):
+        return True, "skipped: a second copy of the weights would not fit in memory"
+    here: dict[int, Tensor] = {
+        id(weight): torch.nn.Parameter(weight.detach().cpu(), False) for weight in model.network.parameters()
+    }
+    here |= {id(buffer): buffer.cpu() for buffer in model.network.buffers()}
+    with torch.no_grad():
+        expected = copy.deepcopy(model.network, here)(torch.tensor([model.chat.prompt(LONG).ids])).logits[0, -1]
+    return _agree(
+        model, model.score(LONG, LOG_PROBABILITIES)[0], expected.float().log_softmax(-1), "this device and the CPU"
+    )
+
+
+def full_recovery(model: Model) -> tuple[bool, str]:
+    """Only patching needs this."""
+    if model.is_altered or model.unrecovered <= 2 * model.tolerance:
+        return True, "patching every position recovers the whole gap"
+    return False, LEAK.format(model.unrecovered)
+
+
 CHECKS: dict[str, Callable[[Model], tuple[bool, str]]] = {
     "finite": _finite,
     "logits": _logits,
     "padding": _padding,
     "packed sweep": _packed_sweep,
+    "decoding": _decoding,
     "steering site": _steering_site,
+    "answer": _answer,
+    "device": _device,
 }

@@ -1,13 +1,16 @@
 """A direction in one model's residual stream, and the edits made along it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions.errors import InputError, expect
+
+CARRY = " To carry it over all the same, pass --carry, or from Python use its `.on(model)`, or `carry=True` for an SAE."
 
 
 def hook_name(layer: int) -> str:
@@ -29,6 +32,8 @@ class ModelId:
     """A hash of a sample of every weight, the same in float32 and bfloat16."""
     width: int
     n_layers: int
+    carried_from: str | None = field(default=None, compare=False)
+    """For a thing that was made on other weights and carried to these: those weights."""
 
     def __str__(self) -> str:
         return f"{self.name} (width {self.width}, weights {self.fingerprint[:8]})"
@@ -36,7 +41,22 @@ class ModelId:
     def require_same(self, owner: "ModelId", what: str) -> None:
         same_files = self.revision is not None and self.revision == owner.revision
         if self.width != owner.width or not (same_files or self.fingerprint == owner.fingerprint):
-            raise InputError(f"{what} was made for {owner}, and cannot be used on {self}.")
+            how = CARRY if (self.width, self.n_layers) == (owner.width, owner.n_layers) else ""
+            raise InputError(f"{what} was made for {owner}, and cannot be used on {self}.{how}")
+
+    def taking(self, owner: "ModelId") -> "ModelId":
+        """This identity, for something that is carried here from `owner`."""
+        if (self.width, self.n_layers) != (owner.width, owner.n_layers):
+            raise InputError(f"Nothing can be carried from {owner} to {self}: their widths and depths must be equal.")
+        return owner if self == owner else replace(self, carried_from=owner.carried_from or str(owner))
+
+
+def carried(what: str, model: ModelId) -> str:
+    return f"{what} was made on {model.carried_from}, and was carried over to these weights."
+
+
+def identity(model: Any) -> ModelId:
+    return expect(getattr(model, "id", model), ModelId, "model", "a Model from `load`, or its identity, model.id")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +78,14 @@ class Direction:
         Example:
             >>> mine = me.Direction.along("mine", vector, 13, model.id)
         """
-        expect(model, ModelId, "model", "a model's identity, model.id")
         length = float(expect(step, Tensor, "step", "a tensor").detach().float().norm())
         if not 0 < length < float("inf"):
             raise InputError(f"The direction {name} has length {length}, so it points nowhere.")
-        return cls(name, step.detach().float().cpu() / length, layer, length, model)
+        return cls(name, step.detach().float().cpu() / length, layer, length, identity(model))
+
+    def on(self, model: Any) -> "Direction":
+        """The same direction, for another checkpoint of the same shape."""
+        return replace(self, model=identity(model).taking(self.model))
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
 from mi_emotions.models.attention import Heads, Layout
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Rows, Trace
-from mi_emotions.models.chat import Ids, Prompt
-from mi_emotions.models.packing import PACK_ROWS, Plan, pack_branches, pack_prompts
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Read, Rows, Trace
+from mi_emotions.models.chat import Ids, Prompt, shared_prefix
+from mi_emotions.models.packing import PACK_ROWS, Pack, Plan, pack_branches, pack_prompts, runs_of_prompts
 
 Memory = dict[int, tuple[Heads, Heads]]
 
@@ -34,7 +34,11 @@ class Fast:
         depth = config.num_hidden_layers
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
-        self.windows = [{"full_attention": None, "sliding_attention": window}[kind] for kind in kinds]
+        if others := set(kinds) - {"full_attention", "sliding_attention"}:
+            raise attention.Unsupported(
+                f"some of its layers use {min(others).replace('_', ' ')}, which packs would mix up"
+            )
+        self.windows = [window if kind == "sliding_attention" else None for kind in kinds]
         self.softcap = getattr(config, "final_logit_softcapping", None)
         self.backbone = network.base_model
         self.head = network.get_output_embeddings()
@@ -57,15 +61,26 @@ class Fast:
         )
         return output.last_hidden_state.flatten(0, 1)
 
-    def _run(self, plan: Plan, hooks: Mapping[int, Callable[[Rows], Rows]], memory: Memory | None = None) -> Rows:
-        distance = (plan.positions[:, None] - plan.positions)[None] if any(self.windows) else None
-        layout = Layout(plan.visible[None], distance, self.windows, memory)
-        return self._forward(plan.tokens[None], plan.positions[None], layout, hooks)
+    def _run(
+        self,
+        plan: Plan,
+        hooks: Mapping[int, Callable[[Rows], Rows]],
+        memory: Memory | None = None,
+        past: Memory | None = None,
+    ) -> Rows:
+        """Every row of the pack comes after, and sees, all of the `past`."""
+        before = torch.arange(max((keys.shape[2] for keys, _ in (past or {}).values()), default=0), device=self.device)
+        positions, visible = plan.positions + len(before), nn.functional.pad(plan.visible, (len(before), 0), value=True)
+        distance = (
+            (positions.int()[:, None] - torch.cat([before, positions]).int())[None] if any(self.windows) else None
+        )
+        layout = Layout(visible[None], distance, self.windows, memory, past=past or {})
+        return self._forward(plan.tokens[None], positions[None], layout, hooks)
 
     @torch.no_grad()
     def _logits(self, rows: Rows, tokens: Sequence[int] | None = None) -> Float[Tensor, "row column"]:
-        if tokens is None:
-            logits = self.head(rows).float()
+        if tokens is None or not hardware.is_plain_linear(self.head):
+            logits = self.head(rows).float()[:, slice(None) if tokens is None else list(tokens)]
         else:
             weight, bias = self.head.weight[list(tokens)].float(), self.head.bias
             logits = rows.to(weight) @ weight.T + (0 if bias is None else bias[list(tokens)])
@@ -96,8 +111,29 @@ class Fast:
             for (index, path), loss in zip(paths.items(), by_prompt, strict=True):
                 yield index, Trace(residuals.index_select(1, torch.tensor(path, device=self.device)), loss)
 
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+        """Each pack starts from the keys and values that the last prompt of the one before it left."""
+        held, memory = (), Memory()
+        for group in runs_of_prompts(prompts, self.pack_rows):
+            known = min(min(shared_prefix(held, prompt.ids), prompt.start) for prompt in group)
+            past, pack = {layer: (k[:, :, :known], v[:, :, :known]) for layer, (k, v) in memory.items()}, Pack()
+            paths = [torch.tensor(pack.add_prompt(prompt.ids[known:]), device=self.device) for prompt in group]
+            residuals, _ = self._read(pack.plan(self.device), layers, False, {}, paths[0], memory, past)
+            for prompt, path in zip(group, paths, strict=True):
+                yield Read(residuals[:, path[prompt.start - known : prompt.stop - known]], residuals[:, path[-1]])
+            held, kept = group[-1].ids, torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
+            memory = {
+                layer: (k[:, :, kept.to(k.device)], v[:, :, kept.to(k.device)]) for layer, (k, v) in memory.items()
+            }
+
     def _read(
-        self, plan: Plan, layers: Sequence[int], to_the_end: bool, changes: Changes, changed: Int[Tensor, " row"]
+        self,
+        plan: Plan,
+        layers: Sequence[int],
+        to_the_end: bool,
+        changes: Changes,
+        changed: Int[Tensor, " row"],
+        *memories: Memory,
     ) -> tuple[Float[Tensor, "layer row d_model"], Rows | None]:
         seen: dict[int, Rows] = {}
 
@@ -112,7 +148,7 @@ class Fast:
 
         final = None
         with suppress(Enough):
-            final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *changes}})
+            final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *changes}}, *memories)
         nothing = torch.empty(0, len(plan.tokens), 0, device=self.device)
         return torch.stack([seen[layer] for layer in layers]) if layers else nothing, final
 
@@ -163,6 +199,8 @@ class Fast:
 def _before_block(layer: int, _block: nn.Module, args: Any, kwargs: Any) -> Any:
     if (hook := kwargs["layout"].hooks.get(layer)) is None:
         return None
+    if any(isinstance(arg, Tensor) and arg.is_floating_point() and arg.ndim == 3 for arg in args[1:]):
+        raise attention.Unsupported("its blocks take inputs for each token beside the residual stream")
     h = hook(args[0].flatten(0, 1)).unflatten(0, (len(args[0]), -1))
     if kwargs.get("position_embeddings") is not None:
         kwargs = {

@@ -1,6 +1,9 @@
 """Which device and dtype to use, and the fastest matrix product on each."""
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -23,6 +26,7 @@ ONEDNN = (
     and "Intel" not in PROCESSOR
 )
 
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -52,9 +56,42 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return min([psutil.virtual_memory().available, *(left for _, left in _container_memory())])
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
+
+
+def _container_memory() -> Iterator[tuple[int, int]]:
+    """The memory limit, and what is left under it, of this process's control group and of those above it, as Docker
+    and Slurm set them."""
+    listed = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, kinds, path in (line.split(":", 2) for line in listed):
+        root, limit, used = (
+            (CGROUPS / "memory", "limit_in_bytes", "usage_in_bytes") if kinds else (CGROUPS, "max", "current")
+        )
+        for group in (Path(path), *Path(path).parents) if kinds == "" or "memory" in kinds else ():
+            with suppress(OSError, ValueError):  # no such group in here, or no limit
+                most, now, detail = (
+                    (root / group.relative_to("/") / f"memory.{name}").read_text() for name in (limit, used, "stat")
+                )
+                counts = dict(map(str.split, detail.splitlines()))
+                yield (
+                    int(most),
+                    int(most) - int(now) + sum(int(counts.get(name, 0)) for name in ("active_file", "inactive_file")),
+                )
+
+
+def rounds_float32(device: torch.device) -> bool:
+    """Whether float32 matrix products take a short cut here, as they do with TensorFloat-32."""
+    x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    found, exact = nn.functional.linear(x.to(device), x.to(device)).cpu(), x.double() @ x.double().T
+    return float((found - exact).norm() / exact.norm()) > 1e-5
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -77,6 +114,11 @@ def linear(
 class _Linear(nn.Linear):
     def forward(self, input: Float[Tensor, "... inputs"]) -> Float[Tensor, "... outputs"]:
         return linear(input, self.weight, self.bias)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether its weight and bias are all that it does: not so with an adapter, or quantised."""
+    return type(module) in (nn.Linear, _Linear)
 
 
 def with_fast_linears(network: Network) -> Network:

@@ -4,18 +4,47 @@ import copy
 from itertools import chain
 from typing import Any
 
+import torch
 from accelerate import init_empty_weights
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformers import AutoModelForCausalLM
 
-from mi_emotions.models import private
+from mi_emotions.models import hardware, private
 
 
 def sharing_weights(network: Any) -> Any:
     """A copy that can be changed freely and takes no memory of its own."""
     same = {id(tensor): tensor for tensor in chain(network.parameters(), network.buffers())}
     return copy.deepcopy(network, same).eval()
+
+
+def text_tower(network: Any) -> Any:
+    """A multimodal model's language model alone, on the same weights. Any other model as it is."""
+    if (config := network.config.get_text_config()) is network.config:
+        return network
+    with init_empty_weights():
+        tower = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    setattr(tower, tower.base_model_prefix, network.get_decoder())
+    tower.config, tower.generation_config = tower.base_model.config, network.generation_config
+    tower.set_output_embeddings(network.get_output_embeddings())
+    return tower.eval()
+
+
+def switches(network: nn.Module) -> list[Any]:
+    """All that is not a weight and could change what the modules compute, such as whether an adapter is on."""
+    plain = bool | int | float | str
+    found = []
+    for name, module in network.named_modules():
+        if not type(module).__module__.startswith(("torch.", "transformers.")):
+            for key, value in vars(module).items():
+                items = (
+                    value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+                )
+                if key != "training" and items and all(isinstance(item, plain) for item in items):
+                    found.append((name, key, str(value)))
+    return found
 
 
 def bridge(network: Any, name: str) -> Any:
@@ -73,12 +102,19 @@ def stop_ids(lens: Any, tokenizer: Any) -> frozenset[int]:
 def unembedding(lens: Any) -> Float[Tensor, "vocab d_model"]:
     """Without the final norm's gain, which is `final_gain`."""
     inner = getattr(lens, "original_model", None)
-    return (lens.W_U.T if inner is None else inner.get_output_embeddings().weight).detach()
+    if inner is None:
+        return lens.W_U.T.detach()
+    head = inner.get_output_embeddings()
+    if hardware.is_plain_linear(head := getattr(head, "original_component", head)):
+        return head.weight.detach()
+    with torch.no_grad():
+        probes = torch.eye(lens.cfg.d_model + 1, lens.cfg.d_model).to(inner.get_input_embeddings().weight)
+        return ((logits := head(probes))[:-1] - logits[-1]).T
 
 
 def final_gain(lens: Any) -> Float[Tensor, " d_model"]:
     """What the final norm multiplies each dimension by, measured, since Gemma stores the gain less one."""
-    like = next(lens.ln_final.parameters(), unembedding(lens))
+    like = next(chain(lens.ln_final.parameters(), lens.parameters()))
     probe = like.new_ones(1, 1, lens.cfg.d_model)
     probe[..., ::2] = -1
     up, down = (lens.ln_final(x).detach().float().cpu() for x in (probe, -probe))

@@ -2,15 +2,17 @@
 
 import copy
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from mi_emotions.errors import InputError, first_line
 from mi_emotions.models import hardware, lens
-from mi_emotions.models.aliases import DEFAULT_MODEL, location
+from mi_emotions.models.agreement import relative_error, tolerance
+from mi_emotions.models.aliases import DEFAULT_MODEL, location, public_name
 from mi_emotions.models.model import Model
 from mi_emotions.models.sources import Source, locate
 from mi_emotions.store import rank
@@ -31,7 +33,8 @@ def load(
     """Load a model by name, or wrap one that is already loaded.
 
     Args:
-        model: An alias, a hub id or a folder; or a live transformers model, `TransformerBridge` or
+        model: An alias, a hub id, or the folder of a model or adapter; or a live transformers model, `PeftModel`,
+            `TransformerBridge` or
             `HookedTransformer`, which keeps its device and dtype and is left as it was.
         device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
         dtype: `auto` is bfloat16 where both the checkpoint and the hardware have it, and otherwise float32.
@@ -47,7 +50,10 @@ def load(
         return load_source(locate(os.fspath(model), revision), device, hardware.dtype_name(dtype), tokenizer)
     if (device, dtype, revision) != ("auto", "auto", None):
         raise InputError("A live model keeps its own device, dtype and revision: move or cast it first.")
+    if hasattr(model, "get_base_model"):
+        model = _adapted(model)
     if isinstance(model, PreTrainedModel):
+        _require_runnable(model, public_name(model.name_or_path or type(model).__name__))
         name = model.name_or_path or ""
         if tokenizer is None and not name:
             raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
@@ -61,11 +67,34 @@ def load(
 def _from_lens(model: Any, tokenizer: Any) -> Model:
     if not hasattr(model, "hook_dict"):
         raise InputError(f"Cannot load a {type(model).__name__}: give a name, a folder or a language model.")
-    tokenizer = model.tokenizer if tokenizer is None else tokenizer
-    if tokenizer is None:
+    if tokenizer is None and model.tokenizer is None:
         raise InputError("This model has no tokenizer: pass `tokenizer=`.")
-    name = location(model.cfg.tokenizer_name or model.cfg.model_name)
-    return Model(model, lens.unbridged(model), copy.deepcopy(tokenizer), name, None)
+    words = copy.deepcopy(model.tokenizer if tokenizer is None else tokenizer)
+    if tokenizer is None and words.name_or_path:  # TransformerLens makes a tokenizer add a BOS that it never had
+        with suppress(InputError):
+            original = locate(words.name_or_path).tokenizer()
+            words.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
+    return Model(model, lens.unbridged(model), words, location(model.cfg.tokenizer_name or model.cfg.model_name), None)
+
+
+def _adapted(model: Any) -> Any:
+    """A `PeftModel` puts its adapters inside the transformers model, unless they are learned prompts."""
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise InputError(
+            "This adapter is a learned prompt or prefix. Only adapters of weights, such as LoRA, can be run."
+        )
+    return model.get_base_model()
+
+
+def _require_runnable(network: Any, name: str) -> None:
+    """Before anything is copied or run."""
+    if any(weight.is_meta for weight in network.parameters()):
+        raise InputError(f"Some weights of {name} are offloaded. It must fit whole: try dtype bfloat16, or device cpu.")
+    if any(type(weight).__name__ == "Int8Params" for weight in network.parameters()):
+        raise InputError(
+            f"{name} is in bitsandbytes's 8 bits, whose layers change their weights as they run, and so cannot be "
+            "shared. Load it in bfloat16 or in 4 bits."
+        )
 
 
 def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, precise: bool = False) -> Model:
@@ -80,17 +109,21 @@ def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, 
         is_wanted = precise or not is_native
         chosen = torch.float32 if is_wanted and _fits_in_float32(source, device) else torch.bfloat16
     words = source.tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
-    network, report = source.pretrained(
-        AutoModelForCausalLM,
+    is_spread = len(_devices(device)) > 1 and _bytes(source, chosen) > hardware.free_memory(place)
+    network, report = (source.base or source).pretrained(
+        _loader(source),
         dtype=chosen,
-        device_map="auto" if len(_devices(device)) > 1 else place,
+        device_map="auto" if is_spread else place,
         use_safetensors=True,
         output_loading_info=True,
     )
     if report["missing_keys"]:
         raise InputError(f"{source.name} has no weights for {min(report['missing_keys'])}, so they would be random.")
-    if any(weight.is_meta for weight in network.parameters()):
-        raise InputError(f"{source.name} does not fit on these GPUs. Try dtype bfloat16, or device cpu.")
+    if source.base:
+        from peft import PeftModel  # slow to import, and most runs have no adapter
+
+        network = _adapted(PeftModel.from_pretrained(network, source.folder))
+    _require_runnable(network, source.name)
     model = _wrap(network, words, source.location, source.revision)
     model.asked_dtype = dtype
     if dtype == "auto" and chosen != torch.float32:
@@ -108,24 +141,54 @@ def _wrap(network: Any, tokenizer: Any, name: str, revision: str | None) -> Mode
     if network.get_output_embeddings() is None or network.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
     try:
-        hooked = lens.bridge(network, name)
-    except ValueError as error:
-        raise InputError(f"TransformerLens cannot run {name}: {first_line(error)}") from error
-    return Model(hooked, network, tokenizer, name, revision)
+        tower = lens.text_tower(network)
+        hooked, ids = lens.bridge(tower, name), torch.arange(2, 6, device=tower.device)[None]
+        with torch.no_grad():
+            error = relative_error(hooked(ids)[0], network(ids).logits[0]) if tower is not network else 0
+    except Exception as failure:  # an adapter of TransformerLens fails in its own way on a model that it does not fit
+        if hardware.is_out_of_memory(failure):
+            raise
+        raise InputError(f"TransformerLens cannot run {public_name(name)}: {_why_not(network, failure)}") from failure
+    if error > tolerance(tower.dtype, tower.device):
+        raise InputError(
+            f"The language model inside {public_name(name)} answers otherwise alone, so it cannot be read."
+        )
+    return Model(hooked, tower, tokenizer, name, revision)
+
+
+def _why_not(network: Any, failure: Exception) -> str:
+    blocks = next((part for part in network.get_decoder().children() if isinstance(part, torch.nn.ModuleList)), ())
+    if foreign := [block for block in blocks if not type(block).__module__.startswith("transformers.")]:
+        return f"a block is wrapped in {type(foreign[0]).__name__}. Take the wrapper off, and use a hook instead."
+    if "Unsupported architecture" in str(failure):
+        return f"it has no adapter for the architecture {network.config.get_text_config().model_type}."
+    return first_line(failure)
+
+
+def _loader(source: Source) -> Any:
+    config = source.config()
+    is_wrapper = config.get_text_config() is not config and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
 
 
 def _devices(device: str) -> list[torch.device]:
-    """`auto` spreads one process over all GPUs. Under a launcher each process has one."""
+    """`auto` spreads one process over all GPUs, if it does not fit on one. Under a launcher each process has one."""
     if device == "auto" and torch.cuda.device_count() > 1 and rank()[1] == 1:
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [hardware.pick_device(device)]
 
 
-def _fits_in_float32(source: Source, device: str) -> bool:
+def _bytes(source: Source, dtype: torch.dtype) -> float:
     with init_empty_weights():
         try:
-            skeleton = AutoModelForCausalLM.from_config(source.config(), trust_remote_code=False)
+            skeleton = _loader(source).from_config(source.config(), trust_remote_code=False)
         except ValueError as error:
             raise InputError(f"{source.name} is not a causal language model.") from error
+        except ImportError as error:
+            raise InputError(f"Cannot load {source.name}: {first_line(error)}") from error
         skeleton.tie_weights()
-    return 4 * HEADROOM * skeleton.num_parameters() < sum(map(hardware.free_memory, _devices(device)))
+    return dtype.itemsize * HEADROOM * skeleton.num_parameters()
+
+
+def _fits_in_float32(source: Source, device: str) -> bool:
+    return _bytes(source, torch.float32) < sum(map(hardware.free_memory, _devices(device)))

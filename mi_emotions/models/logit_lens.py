@@ -12,6 +12,7 @@ from mi_emotions.models.network import Network
 
 
 def logit_directions(model: Network, tokens: Sequence[int]) -> Float[Tensor, "token d_model"]:
+    model.refresh()
     return lens.unembedding(model.lens)[list(tokens)].float().cpu() * lens.final_gain(model.lens).cpu()
 
 
@@ -36,6 +37,7 @@ def logit_lens(
     )
     if given.shape[-1:] != (model.d_model,):
         raise InputError(f"The vectors have shape {tuple(given.shape)}, but {model.id} needs {model.d_model} a row.")
+    model.refresh()
     unembedding = lens.unembedding(model.lens)[: len(model.chat.tokenizer)]
     logits = (given.cpu().reshape(-1, model.d_model) * lens.final_gain(model.lens)).to(unembedding) @ unembedding.T
     return [[model.chat.decode([token]) for token in row] for row in logits.topk(count).indices.tolist()]

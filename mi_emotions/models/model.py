@@ -1,7 +1,7 @@
 """What a researcher does with a model: cache, score, patch, steer and generate."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
@@ -16,9 +16,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions import progress
-from mi_emotions.errors import InputError, expect
+from mi_emotions.data.conversations import Conversation, is_conversation
+from mi_emotions.errors import CheckError, InputError, blaming, expect
 from mi_emotions.models import patching
-from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Trace
+from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Read, Trace
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction, Edit, edits_by_layer
 from mi_emotions.models.generation import Request, generate_tokens, stream_tokens
@@ -27,9 +28,10 @@ from mi_emotions.models.patching import Positions, Sweep
 from mi_emotions.models.plain import Plain
 from mi_emotions.store import even_chunks
 
-Texts = str | Iterable[str | Prompt]
+Texts = str | Conversation | Iterable[str | Conversation | Prompt]
 Score = Metric | Callable[[Float[Tensor, "row vocab"]], Float[Tensor, "row ..."]]
 
+LEAK = "patching every position leaves {:.0%} of the gap, so information travels outside the residual stream"
 ORDINARY_PROMPTS = (
     "Describe a street in a town.",
     "Write a few lines about someone's morning.",
@@ -43,7 +45,9 @@ _EDITS: ContextVar[Mapping["Model", tuple[Edit, ...]]] = ContextVar("edits", def
 class Model(Network):
     """Made by `load`. Layer L always means `blocks.L.hook_resid_pre`, which is `hidden_states[L]`.
 
-    Each text goes into a user's turn, after the `system` message if one is given."""
+    Each text goes into a user's turn, after the `system` message if one is given. A conversation, which is a list
+    of messages with a `role` and a `content`, goes wherever a text does. If its last message is the assistant's, that
+    is the beginning of the reply."""
 
     @property
     def edits(self) -> tuple[Edit, ...]:
@@ -61,8 +65,14 @@ class Model(Network):
 
     def prompts(self, texts: Texts, system: str | None = None) -> list[Prompt]:
         """The token ids of each text in the model's template, with the span of the text itself."""
-        listed = [texts] if isinstance(texts, str) else expect(texts, Iterable, "prompts", "a text or a list of texts")
-        return [text if isinstance(text, Prompt) else self.chat.prompt(text, system) for text in listed]
+        is_one = isinstance(texts, str) or is_conversation(texts)
+        prompts = []
+        for at, text in enumerate(
+            expect([texts] if is_one else texts, Iterable, "prompts", "a text or a list of texts")
+        ):
+            with blaming(f"Conversation {at}") if is_conversation(text) else nullcontext():
+                prompts.append(text if isinstance(text, Prompt) else self.chat.prompt(text, system))
+        return prompts
 
     def _layers(self, layers: Iterable[int] | None) -> list[int]:
         listed = range(self.n_layers) if layers is None else expect(layers, Iterable, "layers", "a list of layers")
@@ -84,6 +94,12 @@ class Model(Network):
             changes = edits_by_layer([self.edits])
         return self.backend.trace(prompts, self._layers(layers), losses, changes or {})
 
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+        """In order. What each prompt has in common with the one before it is computed once."""
+        if self.edits:
+            return (Read.of(prompt, next(self.trace([prompt], layers))[1]) for prompt in prompts)
+        return self.backend.walk(prompts, self._layers(layers))
+
     def cache(
         self, prompts: Texts, layers: Sequence[int] | None = None, system: str | None = None
     ) -> dict[int, list[Float[Tensor, "token d_model"]]]:
@@ -97,7 +113,8 @@ class Model(Network):
         return {layer: [traces[i][at] for i in range(len(traces))] for at, layer in enumerate(layers)}
 
     def losses(self, prompts: Sequence[Prompt], changes: Changes | None = None) -> list[Float[Tensor, " text_token"]]:
-        """The negative log-probability of each token of each prompt's text."""
+        """The negative log-probability of each token of each prompt's text. A prompt's first token has none."""
+        prompts = [replace(prompt, start=max(prompt.start, 1)) for prompt in prompts]
         found = {i: trace.losses for i, trace in self.trace(prompts, [], True, changes) if trace.losses is not None}
         return [found[i] for i in range(len(prompts))]
 
@@ -141,6 +158,8 @@ class Model(Network):
             raise InputError(f"Patching needs pairs, but got {len(donors)} clean and {len(runs)} corrupted prompts.")
         if positions not in get_args(Positions):
             raise InputError(f"positions is {positions!r}; it must be 'last', 'each' or 'all'.")
+        if not self.is_altered and self.unrecovered > 2 * self.tolerance:
+            raise CheckError(f"Check 'full recovery' failed on {self.id.name}: {LEAK.format(self.unrecovered)}.")
         pairs = [(donor.ids, run.ids) for donor, run in zip(donors, runs, strict=True)]
         return patching.sweep(self._scoring_backend, pairs, self._layers(layers), _as_metric(metric), positions)
 
@@ -177,6 +196,7 @@ class Model(Network):
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         edit = self.fitting(Edit(direction, ablation=fraction))
+        self.refresh()
         return replace(edit, centre=float(self.ordinary_mean[direction.layer] @ direction.vector))
 
     def fitting(self, edit: Edit) -> Edit:
@@ -227,7 +247,12 @@ class Model(Network):
         return [self.chat.decode(reply) for reply in self.replies(requests, max_new_tokens, temperature, "Generating")]
 
     def stream(
-        self, prompt: str, max_new_tokens: int = 100, temperature: float = 0.0, seed: int = 0, system: str | None = None
+        self,
+        prompt: str | Conversation,
+        max_new_tokens: int = 100,
+        temperature: float = 0.0,
+        seed: int = 0,
+        system: str | None = None,
     ) -> Iterator[str]:
         """The reply that `generate` gives, piece by piece.
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mi_emotions.errors import expect
+from mi_emotions.errors import expect, first_line
 from mi_emotions.models import hardware, lens
-from mi_emotions.models.agreement import disagreement, tolerance
+from mi_emotions.models.agreement import disagreement, tolerance, unrecovered
 from mi_emotions.models.aliases import public_name
+from mi_emotions.models.attention import Unsupported
 from mi_emotions.models.backend import Backend
 from mi_emotions.models.chat import Chat
 from mi_emotions.models.directions import ModelId, require_layer
@@ -42,9 +43,11 @@ class Network:
         self.asked_dtype = hardware.dtype_name(self.dtype)
         self.checked = False
         self._followed: Any = None
-        self._followed_hooks: list[Any] = []
+        self._followed_state: tuple[list[Any], ...] = ([],)
+        self.why_not_packed = "it is no transformers model"
         samples = (weight.flatten()[:: max(1, weight.numel() // 1024)] for weight in self._weights())
         fingerprint = digest(sorted({tensor_digest(sample.bfloat16()) for sample in samples}))
+        self.chat.max_tokens = min(self.chat.max_tokens, self._longest_prompt())
         self.id = ModelId(public_name(location), revision, fingerprint, self.d_model, self.n_layers)
 
     def __repr__(self) -> str:
@@ -55,29 +58,54 @@ class Network:
 
     @property
     def dtype(self) -> torch.dtype:
-        return lens.unembedding(self.lens).dtype
+        return next(self.lens.parameters()).dtype
 
     @property
     def device(self) -> torch.device:
         return next(self.lens.parameters()).device
 
+    def _longest_prompt(self) -> int:
+        """Two full masks of a prompt, and its residual stream at every layer, must fit in a quarter of memory."""
+        room, per_token = hardware.total_memory(self.device) / 4, 4 * self.n_layers * self.d_model
+        return max(1024 * int(((per_token**2 + 64 * room) ** 0.5 - per_token) / 32 / 1024), 4096)
+
+    def refresh(self) -> None:
+        if self._followed is not None and (state := _state_of(self._followed)) != self._followed_state:
+            self._followed_state, self.network = state, lens.text_tower(lens.sharing_weights(self._followed))
+            self.lens, self.checked = lens.bridge(self.network, self.id.name), False
+            for name in ("fast", "unrecovered", "ordinary_mean"):
+                vars(self).pop(name, None)
+
     def is_hooked(self) -> bool:
-        if self._followed is not None and (hooks := lens.user_hooks(self._followed)) != self._followed_hooks:
-            self._followed_hooks, self.network = hooks, lens.sharing_weights(self._followed)
-            self.lens = lens.bridge(self.network, self.id.name)
-            vars(self).pop("fast", None)
-        return bool(self._followed_hooks or lens.user_hooks(self.lens))
+        self.refresh()
+        return bool(self._followed_state[0] or lens.user_hooks(self.lens))
 
     def follow(self, original: Any) -> None:
-        """Our copy of a user's transformers model has copies of its hooks, so it is made again when those change."""
-        self._followed, self._followed_hooks = original, lens.user_hooks(original)
+        """We run a copy of a user's transformers model, so it is made again when their hooks, modules or switches
+        change."""
+        self._followed, self._followed_state = original, _state_of(original)
 
     def key(self) -> str:
         """A hash of all that decides the activations of given token ids. It reads every weight."""
+        self.refresh()
         config = self.lens.cfg.to_dict() if self.network is None else self.network.config.to_dict()
         settings = {name: str(value) for name, value in config.items() if name != "_name_or_path"}
         weights = [tensor_digest(weight) for weight in self._weights()]
-        return digest(weights, sorted(settings.items()), str(self.dtype), self.device.type, sorted(self.stops))
+        unusual = [
+            *(lens.switches(self.network) if self.network else ()),
+            *["rounded"] * hardware.rounds_float32(self.device),
+        ]
+        return digest(
+            weights, sorted(settings.items()), str(self.dtype), self.device.type, sorted(self.stops), *unusual
+        )
+
+    @property
+    def tolerance(self) -> float:
+        return tolerance(self.dtype, self.device)
+
+    @cached_property
+    def unrecovered(self) -> float:
+        return unrecovered(Plain(self.lens), self.chat, self.n_layers)
 
     @cached_property
     def fast(self) -> Fast | None:
@@ -87,14 +115,16 @@ class Network:
         try:
             fast = Fast(lens.sharing_weights(self.network))
             error = disagreement(fast, Plain(self.lens), self.chat, self.n_layers)
-            if error <= tolerance(self.dtype):
+            if error <= self.tolerance:
                 return fast
-            reason = f"they differ by {error:.2g}"
-        except (TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError) as failure:
+            self.why_not_packed = f"packing changes its answers by {error:.1%}"
+        except Unsupported as reason:
+            self.why_not_packed = str(reason)
+        except (TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError, ValueError) as failure:
             if hardware.is_out_of_memory(failure):
                 raise
-            reason = repr(failure)
-        log.warning("%s runs on plain hook loops, not on the packed path: %s.", self.id.name, reason)
+            self.why_not_packed = f"its blocks are not laid out as the packed path expects ({first_line(failure)})"
+        log.warning("%s runs on slower hook loops, because %s.", self.id.name, self.why_not_packed)
         return None
 
     @property
@@ -110,8 +140,16 @@ class Network:
         cfg = self.lens.cfg
         per_token = 2 * self.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
         if isinstance(self.backend, Plain):
-            per_token = 2 * cfg.d_vocab
+            per_token += 2 * cfg.n_heads * length if hasattr(self.lens, "original_model") else 2 * cfg.d_vocab
         room = hardware.free_memory(self.device) // 2
         if self.device.type == "cpu":
             room = min(room, max(CACHE_BYTES, sum(weight.nbytes for weight in self._weights())))
         return max(1, min(MAX_BATCH, room // (per_token * length * self.dtype.itemsize)))
+
+
+def _state_of(network: Any) -> tuple[list[Any], ...]:
+    return (
+        lens.user_hooks(network),
+        lens.switches(network),
+        [*map(id, network.modules()), *map(id, network.parameters())],
+    )

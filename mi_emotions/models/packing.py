@@ -23,7 +23,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mi_emotions.models.backend import Branch
-from mi_emotions.models.chat import Ids
+from mi_emotions.models.chat import Ids, Prompt, shared_prefix
 
 PACK_ROWS = 1024
 ROOT = -1
@@ -146,3 +146,16 @@ def pack_prompts(
         paths[index] = pack.add_prompt(ids, shared)
     if paths:
         yield pack, paths
+
+
+def runs_of_prompts(prompts: Sequence[Prompt], budget: int = PACK_ROWS) -> Iterator[list[Prompt]]:
+    """In order, in runs that each add about `budget` tokens to what the prompts before them hold."""
+    run, rows, previous = [], 0, ()
+    for prompt in prompts:
+        new = len(prompt.ids) - shared_prefix(previous, prompt.ids)
+        if run and rows + new // 2 > budget:
+            yield run
+            run, rows = [], 0
+        run, rows, previous = [*run, prompt], rows + new, prompt.ids
+    if run:
+        yield run

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions.models.backend import Backend, Branch, Metric
-from mi_emotions.models.chat import Ids
+from mi_emotions.models.chat import Ids, shared_prefix
 
 Positions = Literal["last", "each", "all"]
 
@@ -26,10 +26,6 @@ class Sweep:
     @property
     def gaps(self) -> Float[Tensor, "pair ..."]:
         return self.clean - self.corrupted
-
-
-def shared_prefix(a: Ids, b: Ids) -> int:
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def first_patchable(clean: Ids, corrupted: Ids) -> int:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import RLock
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Trace, removing
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Read, Trace, removing
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.directions import hook_name
 
@@ -49,6 +49,11 @@ class Plain:
         longest = max(map(len, prompts))
         ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in prompts], device=self.device)
         mask = _between([(0, len(row)) for row in prompts], longest).long().to(self.device)
+        with self._hooked(hooks):
+            return self.lens(ids, attention_mask=mask)
+
+    @contextmanager
+    def _hooked(self, hooks: Sequence[Hook]) -> Iterator[None]:
         with (
             _ONE_AT_A_TIME,
             removing(
@@ -56,7 +61,7 @@ class Plain:
                 for layer, hook in hooks
             ),
         ):
-            return self.lens(ids, attention_mask=mask)
+            yield
 
     def trace(
         self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
@@ -64,6 +69,10 @@ class Plain:
         for indices in batches_by_length([len(prompt.ids) for prompt in prompts]):
             traces = self._trace([prompts[index] for index in indices], layers, losses, changes)
             yield from zip(indices, traces, strict=True)
+
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+        """Each prompt is run whole."""
+        return (Read.of(prompt, next(self._trace([prompt], layers, False, {}))) for prompt in prompts)
 
     def _trace(self, batch: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes) -> Iterator[Trace]:
         seen: dict[int, Stream] = {}
@@ -111,7 +120,37 @@ class Plain:
         return self.logits([ids], [*steering, *hooks])[:, -1].float()
 
     def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
-        """Keeps no cache: every step runs the whole text again."""
+        """With the transformers model's own cache. Padding goes on the left, and positions come from the mask."""
+        if not hasattr(self.lens, "original_model"):
+            return self.uncached_decoder(prompts, steps, changes)
+        longest = max(map(len, prompts))
+        waiting = torch.tensor([[0] * (longest - len(ids)) + list(ids[:-1]) for ids in prompts], dtype=torch.long).to(
+            self.device
+        )
+        mask = (
+            _between([(longest - len(ids), longest + steps) for ids in prompts], longest + steps).long().to(self.device)
+        )
+        positions, cache, seen = (mask.cumsum(1) - 1).clamp(min=0), None, 0
+
+        def steer(change: Change, h: Stream) -> Stream:
+            last = torch.where(positions[:, seen - 1, None].to(h.device) > 0, change(h[:, -1]), h[:, -1])
+            return torch.cat([h[:, :-1], last[:, None]], dim=1)
+
+        @torch.no_grad()
+        def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
+            nonlocal cache, seen
+            ids = torch.cat([waiting[:, seen:], newest[:, None].to(self.device)], dim=1)
+            seen += ids.shape[1]
+            given = {"attention_mask": mask[:, :seen], "position_ids": positions[:, seen - ids.shape[1] : seen]}
+            with self._hooked([(layer, partial(steer, change)) for layer, change in changes.items()]):
+                output = self.lens.original_model(ids, **given, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache = output.past_key_values
+            return output.logits[:, -1].float()
+
+        return step
+
+    def uncached_decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+        """Every step runs the whole text again."""
         texts = [list(ids[:-1]) for ids in prompts]
         rows = torch.arange(len(prompts))
         first = torch.tensor([len(text) for text in texts])

@@ -1,18 +1,20 @@
 """Find a model's files and its revision without loading its weights."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from mi_emotions.errors import InputError, first_line
+from mi_emotions.errors import InputError, blaming, first_line
 from mi_emotions.models.aliases import ALIASES, GATED, full_name, location, public_name
-from mi_emotions.store import file_digest
+from mi_emotions.store import digest, file_digest
 
+ADAPTER = "adapter_config.json"
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
 
@@ -24,16 +26,20 @@ class Source:
     """The hub's commit, or a hash of the folder's files."""
     folder: Path
     on_hub: bool
+    base: "Source | None" = None
+    """For an adapter, the model that it adapts."""
 
     @property
     def name(self) -> str:
         return public_name(self.location)
 
     def config(self) -> PreTrainedConfig:
-        return self._read(AutoConfig, self.folder)
+        return self.base.config() if self.base else self._read(AutoConfig, self.folder)
 
     def tokenizer(self) -> Any:
         """With its files missing, transformers makes an empty tokenizer that reads every word as unknown."""
+        if self.base and not (self.folder / "tokenizer_config.json").exists():
+            return self.base.tokenizer()
         tokenizer = self.pretrained(AutoTokenizer)
         if tokenizer.vocab_size < getattr(self.config().get_text_config(), "vocab_size", 0) / 100:
             raise InputError(f"{self.name} has no tokenizer that fits it. Save the tokenizer beside the weights.")
@@ -55,7 +61,7 @@ class Source:
     def _read(self, loader: Any, where: str | Path, **options: Any) -> Any:
         try:
             return loader.from_pretrained(where, trust_remote_code=False, **options)
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, SafetensorError, ImportError) as error:
             raise InputError(f"Cannot load {self.name}: {first_line(error)}") from error
 
 
@@ -64,12 +70,14 @@ def locate(model: str, revision: str | None = None) -> Source:
     name = full_name(model)
     folder = Path(name).expanduser()
     if name == model and folder.is_dir():
-        if not (folder / "config.json").exists():
+        if not any((folder / file).exists() for file in ("config.json", ADAPTER)):
             raise InputError(f"The folder {model} holds no config.json, so it is not a transformers model.")
+        base = _base_of(folder)
         found = file_digest(*sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES))
+        found = digest(found, base.revision) if base else found
         if revision not in (None, found):
             raise InputError(f"The files in {model} have revision {found}, not the {revision} asked for.")
-        return Source(location(model), found, folder, on_hub=False)
+        return Source(location(model), found, folder, on_hub=False, base=base)
     try:
         config = try_to_load_from_cache(name, "config.json", revision=revision)
         if not isinstance(config, str):
@@ -80,6 +88,19 @@ def locate(model: str, revision: str | None = None) -> Source:
     return Source(name, snapshot.name, snapshot, on_hub=True)
 
 
+def _base_of(folder: Path) -> Source | None:
+    if not (folder / ADAPTER).exists() or any(folder.glob("model*.safetensors")):
+        return None
+    if not (folder / "adapter_model.safetensors").exists():
+        raise InputError(f"{folder.name} has no adapter_model.safetensors. Pickled adapters are not read.")
+    with blaming(f"The base model of the adapter {folder.name}"):
+        try:
+            about = json.loads((folder / ADAPTER).read_bytes())
+        except ValueError as error:
+            raise InputError(f"{ADAPTER} is damaged.") from error
+        return locate(about.get("base_model_name_or_path") or "", about.get("revision"))
+
+
 def _why_not(name: str, error: Exception) -> str:
     if isinstance(error, GatedRepoError) or name in (ALIASES[alias] for alias in GATED):
         ungated = ", ".join(alias for alias in ALIASES if alias not in GATED)
@@ -87,6 +108,8 @@ def _why_not(name: str, error: Exception) -> str:
             f"Cannot download {name}, a gated model. Accept its licence at https://huggingface.co/{name}, "
             f"then log in with `hf auth login`. These need neither: {ungated}."
         )
+    if isinstance(error, RemoteEntryNotFoundError):
+        return f"{name} has no config.json. If it is an adapter, download it with `hf download`, and name its folder."
     if name in ALIASES.values():
         return f"Cannot download {name}: the Hugging Face Hub is out of reach or refused it."
     doubt = "" if isinstance(error, RepositoryNotFoundError | ValueError) else " within reach"

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ from transformer_lens.supported_models import MODEL_ALIASES
 from mi_emotions.errors import InputError, expect, first_line
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.backend import Rows
-from mi_emotions.models.directions import Direction, ModelId, hook_name
+from mi_emotions.models.directions import Direction, ModelId, hook_name, identity
 from mi_emotions.store import Tensors
 
 FORMAT_VERSION = 1
+PROBE = 1024.0
+"""An activation that is large, so that the decoder's bias does not round its step away."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,10 @@ class Dictionary:
 
     @classmethod
     def from_weights(cls, weights: Tensors, k: int, model: ModelId, layer: int) -> "Dictionary":
-        ours = {"format_version": FORMAT_VERSION, "model": asdict(model)}
+        ours = {
+            "format_version": FORMAT_VERSION,
+            "model": {key: value for key, value in asdict(model).items() if key != "carried_from"},
+        }
         metadata = SAEMetadata(model_name=model.name, hook_name=hook_name(layer), prepend_bos=False, mi_emotions=ours)
         sae = TopKSAE(TopKSAEConfig(d_in=model.width, d_sae=len(weights["W_dec"]), k=k, metadata=metadata))
         sae.load_state_dict(weights)
@@ -56,11 +62,26 @@ class Dictionary:
         given = self._input(h)
         return self.sae.decode(self.sae.encode(given.to(self.sae.W_dec))).to(h) + (h - given)
 
-    def feature(self, index: int, activation: float = 1.0) -> Direction:
+    @torch.no_grad()
+    def steps(self, indices: Sequence[int], at: Rows | None = None) -> Float[Tensor, "feature d_model"]:
+        """What one unit of each feature adds to the reconstruction. An SAE that scales each token by its own norm
+        needs some typical tokens to do that `at`."""
+        if at is None and self.sae.cfg.normalize_activations in ("constant_norm_rescale", "layer_norm"):
+            raise InputError("This SAE scales each token by its norm, so give some typical activations as `at`.")
+        tokens = self._input(torch.ones(1, self.model.width) if at is None else at).to(self.sae.W_dec)
+
+        def decoded(index: int | None) -> Tensor:
+            latents = torch.zeros_like(self.sae.encode(tokens))  # which also tells the SAE each token's norm
+            latents[:, [] if index is None else [index]] = PROBE
+            return self.sae.decode(latents).float().mean(0).cpu()
+
+        return (torch.stack([decoded(index) for index in indices]) - decoded(None)) / PROBE
+
+    def feature(self, index: int, activation: float = 1.0, at: Rows | None = None) -> Direction:
         """Strength 1 adds what the feature writes at this activation."""
         if not 0 <= index < self.d_sae:
             raise InputError(f"There is no feature {index}: this SAE has 0 to {self.d_sae - 1}.")
-        return Direction.along(f"feature {index}", self.sae.W_dec[index] * activation, self.layer, self.model)
+        return Direction.along(f"feature {index}", self.steps([index], at)[0] * activation, self.layer, self.model)
 
     def files(self) -> dict[str, bytes]:
         """The folder that SAELens loads, by path within a hub repository."""
@@ -68,26 +89,36 @@ class Dictionary:
             return {f"{hook_name(self.layer)}/{path.name}": path.read_bytes() for path in self.sae.save_model(folder)}
 
 
-def load_sae(source: Any, model: ModelId) -> Dictionary:
+def load_sae(source: Any, model: ModelId, carry: bool = False) -> Dictionary:
     """Load a SAELens SAE, and check it against a model.
 
     Args:
         source: A folder, `release:id` (a SAELens release or a hub repository) or a live `sae_lens.SAE`.
         model: `model.id`.
+        carry: Accept an SAE of another checkpoint of the same shape, such as the base model's.
 
     Example:
         >>> feature = me.load_sae("saes/smollm2-360m", model.id).feature(7, activation=10)
     """
     expect(source, SAE | str | Path, "sae", "a folder, release:id or a SAELens SAE")
-    expect(model, ModelId, "model", "a model's identity, model.id")
+    model = identity(model)
     sae = source if isinstance(source, SAE) else _read(str(source))
     metadata, what = sae.cfg.metadata, "This SAE"
     if metadata.mi_emotions:
-        model.require_same(ModelId(**metadata.mi_emotions["model"]), what)
-    elif sae.cfg.d_in != model.width or (metadata.model_name and _plain(metadata.model_name) != _plain(model.name)):
+        owner = ModelId(**metadata.mi_emotions["model"])
+    else:
+        is_ours = not metadata.model_name or _plain(metadata.model_name) == _plain(model.name)
+        other = ModelId(metadata.model_name or "a model", None, "unknown", sae.cfg.d_in, model.n_layers)
+        owner = model if is_ours and sae.cfg.d_in == model.width else other
+    try:
+        model.require_same(owner, what)
+    except InputError:
+        if not carry:
+            raise
+        model = model.taking(owner)
+    if sae.cfg.architecture() == "temporal":
         raise InputError(
-            f"{what} was made for {metadata.model_name or 'a model'} (width {sae.cfg.d_in}), and cannot be used on "
-            f"{model}."
+            f"{what} is temporal: it encodes a token by those before it, and tokens are read one by one here."
         )
     site = re.fullmatch(
         r"blocks\.(\d+)\.hook_resid_(pre|post)|model\.layers\.(\d+)(\.output)?", metadata.hook_name or ""

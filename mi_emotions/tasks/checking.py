@@ -7,7 +7,7 @@ from mi_emotions.errors import InputError
 from mi_emotions.framework.job import load_for, study_with
 from mi_emotions.framework.study import Shared, Study
 from mi_emotions.methods.anchors import Anchors
-from mi_emotions.models.checks import CHECKS
+from mi_emotions.models.checks import CHECKS, full_recovery
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.models.model import Model
 
@@ -41,7 +41,7 @@ def check(model: AnyModel, study: Study | None = None, **shared: Unpack[Shared])
         checks.append(Check(name, *run(model)))
         if not checks[0].passed:
             return checks
-    return [*checks, Check("anchors", *_anchors(model, study))]
+    return [*checks, Check("full recovery", *full_recovery(model)), Check("anchors", *_anchors(model, study))]
 
 
 def _anchors(model: Model, study: Study) -> tuple[bool, str]:

@@ -110,7 +110,9 @@ def read(
         (row.text if source.files else row.cells["text"], *found)
         for row, found in read_rows(model, axes, source, None, unchecked)
     ]
-    return pd.DataFrame(rows, columns=["text", *axes.labels, "emotion"])
+    table = pd.DataFrame(rows, columns=["text", *axes.labels, "emotion"])
+    table.attrs["carried_from"] = axes.site.model.carried_from
+    return table
 
 
 class Agreement:

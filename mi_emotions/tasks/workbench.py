@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from mi_emotions import progress
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.texts import Texts
@@ -17,7 +19,8 @@ from mi_emotions.framework.runner import Runner
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.readouts import colour_tokens
-from mi_emotions.models.directions import Direction
+from mi_emotions.models.directions import Direction, carried
+from mi_emotions.models.model import ORDINARY_PROMPTS
 from mi_emotions.store import atomic, write_atomically
 from mi_emotions.tasks.colouring import Coloured
 from mi_emotions.tasks.reading import Agreement, Reading, read_rows, refuse_long_rows, withheld
@@ -38,7 +41,11 @@ class Workbench(Runner):
         if self._plane_folder is None:
             return self.for_use(CIRCUMPLEX)
         self.places[CIRCUMPLEX.name] = self._plane_folder
-        return Circumplex.load(self._plane_folder)
+        plane = Circumplex.load(self._plane_folder)
+        plane = plane.on(self.model()) if self.study.features.carry else plane
+        if plane.record.model.carried_from:
+            progress.say(carried("This pair of axes", plane.record.model))
+        return plane
 
     @property
     def axes(self) -> Axes:
@@ -61,8 +68,10 @@ class Workbench(Runner):
 
         if not self.study.features.sae:
             return self.for_use(SAE).feature(index)
-        dictionary, latents = load_sae(self.study.features.sae, self.model().id), self.for_use(FEATURES).latents
-        return dictionary.feature(index, max(latents.loc[latents["feature"] == index, "peak"], default=1.0))
+        dictionary = load_sae(self.study.features.sae, self.model().id, carry=self.study.features.carry)
+        latents, tokens = self.for_use(FEATURES).latents, self.model().cache(ORDINARY_PROMPTS, [dictionary.layer])
+        peak = max(latents.loc[latents["feature"] == index, "peak"], default=1.0)
+        return dictionary.feature(index, peak, torch.cat([h[-8:] for h in tokens[dictionary.layer]]))
 
     def pushes(
         self,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def _code() -> Code["Circumplex"]:
     from mi_emotions.experiments.circumplex import report, result, run
 
-    return Code(run.run, result.Circumplex, report.blocks, report.summary, report.PANELS)
+    return Code(run.run, result.Circumplex, report.blocks, report.summary, report.PANELS, across=report.across)
 
 
 CIRCUMPLEX = Experiment(

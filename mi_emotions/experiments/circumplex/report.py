@@ -1,12 +1,15 @@
 """The circumplex section."""
 
+from collections.abc import Mapping
 from functools import partial
+from itertools import combinations
 
 from matplotlib.axes import Axes
 
 from mi_emotions.experiments.circumplex import plots
 from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers
 from mi_emotions.framework.experiment import Panel
+from mi_emotions.methods.likeness import likeness, movement
 from mi_emotions.methods.plane import PlaneFit
 from mi_emotions.models.directions import ModelId
 from mi_emotions.report import drawing
@@ -100,6 +103,37 @@ def summary(numbers: CircumplexNumbers, model: ModelId) -> Summary:
         if grade.layer is not None
     ]
     return {"The top principal components on test topics.": principal, FITTED: fitted}
+
+
+def across(results: Mapping[str, Circumplex]) -> list[Block]:
+    pairs, moves = [], []
+    for (first, one), (second, other) in combinations(results.items(), 2):
+        shared = [name for name in one.axes.emotions if name in other.axes.emotions]
+        pairs.append(
+            {
+                "Models": f"{first} and {second}",
+                "Emotions": len(shared),
+                "ρ": show(likeness(one.axes, other.axes, shared)),
+            }
+        )
+        a, b = one.record.model, other.record.model
+        if (a.width, a.n_layers) == (b.width, b.n_layers) and first == next(iter(results)):
+            cosines, shifts = movement(one.axes, other.axes_at(one.axes.site.layer), shared)
+            rows = [
+                {"Emotion": name, "Cosine": show(c), "Shift": show(s)}
+                for name, c, s in zip(shared, cosines, shifts, strict=True)
+            ]
+            caption = (
+                f"From {first} to {second}, in the cued readout at layer {one.axes.site.layer}. The cosine is between "
+                "an emotion's two vectors, and the shift is how far its mean moved, in lengths of the first one. Both "
+                "mean something only if the two checkpoints descend from one."
+            )
+            moves.append(Table(caption, rows))
+    alike = (
+        "How alike two geometries are: Spearman's ρ between their cosines of every pair of emotions, with an interval "
+        "over emotions."
+    )
+    return [Table(alike, pairs), *moves]
 
 
 def _agreement(ax: Axes, result: Circumplex) -> None:

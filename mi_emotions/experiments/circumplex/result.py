@@ -14,6 +14,7 @@ from mi_emotions.methods.geometry import POLES
 from mi_emotions.methods.plane import PlaneFit
 from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Verdict
+from mi_emotions.models.directions import identity
 
 
 class Grade(Numbers):
@@ -74,6 +75,11 @@ class Circumplex(Result[CircumplexNumbers]):
                 f"There are no {readout} axes at layer {layer}: layers run from 0 to {self.record.model.n_layers - 1}."
             )
         return self.all_axes[f"{readout}_{layer}"]
+
+    def on(self, model: Any) -> "Circumplex":
+        """The same axes, for another checkpoint of the same shape. A result that uses them says so."""
+        record = self.record.model_copy(update={"model": identity(model).taking(self.record.model)})
+        return replace(self, record=record, all_axes={name: axes.on(model) for name, axes in self.all_axes.items()})
 
     def study_agreement(self) -> dict[str, float | None]:
         """The r of each of the `study` axes with the human rating that it is named for."""

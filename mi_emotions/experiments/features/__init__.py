@@ -25,7 +25,7 @@ def _code() -> Code["Features"]:
 FEATURES = Experiment(
     "features", "Which sparse features carry the emotions?", _code, FeaturesSettings,
     needs=(CIRCUMPLEX, SAE), skips=lambda study: ["sae"] if study.features.sae else [],
-    options=("sae", *(f"sae.{name}" for name in SAE.options)),
+    options=("sae", "carry", *(f"sae.{name}" for name in SAE.options)),
 )  # fmt: skip
 
 
@@ -36,6 +36,7 @@ def features(
     store: "Store | str | Path | None" = None,
     sae: Any = None,
     plane: "Circumplex | None" = None,
+    carry: bool | None = None,
     top: int | None = None,
     **shared: Unpack[Shared],
 ) -> "Features":
@@ -47,6 +48,7 @@ def features(
         store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
         sae: A `TrainedSae`, or a SAELens SAE for the model: live, a folder or `release:id`. With none, one is trained.
         plane: Gives the axes that features are compared with. With none, `circumplex` runs first.
+        carry: Whether the SAE may be one that was made on another checkpoint of the same shape.
         top: How many features are picked for each emotion.
         **shared: Any top-level setting, such as `stories` or `seed`.
 
@@ -60,6 +62,6 @@ def features(
         model,
         study,
         store,
-        dict(shared, sae=sae if isinstance(sae, str | Path) else None, top=top),
+        dict(shared, sae=sae if isinstance(sae, str | Path) else None, carry=carry, top=top),
         {"circumplex": plane, "sae": sae},
     )

@@ -24,6 +24,7 @@ from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import IN_SAMPLE
 from mi_emotions.methods.verdicts import Verdict, decide
+from mi_emotions.models.directions import carried
 from mi_emotions.models.logit_lens import logit_lens
 from mi_emotions.models.model import Model
 from mi_emotions.sae import selectivity
@@ -74,13 +75,13 @@ class _Summary:
 def prepare(runner: Runner) -> None:
     """Refuse another model's SAE before the long steps."""
     if runner.study.features.sae:
-        load_sae(runner.study.features.sae, runner.model().id)
+        load_sae(runner.study.features.sae, runner.model().id, carry=runner.study.features.carry)
 
 
 def run(job: Job[FeaturesSettings]) -> Features:
     model, study, store = job.model, job.study, job.store
     sae = (job.settings.sae or job.needed(SAE)) if job.given.get("sae") is None else job.given["sae"]
-    dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id)
+    dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id, carry=job.settings.carry)
     plane, corpus = job.needed(CIRCUMPLEX), get_stories(job)
     emotions = Emotions.build(study.emotion_names(), {})
     dataset = Dataset(
@@ -110,8 +111,12 @@ def run(job: Job[FeaturesSettings]) -> Features:
         numbers = numbers.model_copy(update={"quality": card})
         verdicts["quality"] = quality_verdict(card, corpus.split.in_sample, ours=False)
     return Features(
-        job.record(numbers, verdicts, corpus.notes),
-        best=_best(model, dictionary, plane, selection, emotions),
+        job.record(
+            numbers,
+            verdicts,
+            corpus.notes + [carried("The SAE", dictionary.model)] * bool(dictionary.model.carried_from),
+        ),
+        best=_best(model, dictionary, plane, selection, emotions, next(stories.by_story())[1][:8]),
         emotions=_emotion_table(summary, peaks, dataset, dictionary, selection),
         pairs=_pairs(summary, peaks, dataset),
         signatures=_signatures(peaks, emotions, job.settings.top),
@@ -154,7 +159,12 @@ def feature_verdicts(
 
 
 def _best(
-    model: Model, dictionary: Dictionary, plane: Circumplex, selection: Selection, emotions: Emotions
+    model: Model,
+    dictionary: Dictionary,
+    plane: Circumplex,
+    selection: Selection,
+    emotions: Emotions,
+    tokens: torch.Tensor,
 ) -> pd.DataFrame:
     rows = pd.MultiIndex.from_product(
         [emotions.names, range(1, selection.latents.shape[1] + 1)], names=["emotion", "rank"]
@@ -166,9 +176,7 @@ def _best(
         "confirmed": selection.confirmed,
     }
     table = pd.DataFrame({name: values.ravel() for name, values in columns.items()}, rows).reset_index()
-    written = torch.nn.functional.normalize(
-        dictionary.sae.W_dec.detach()[selection.latents.ravel()].float().cpu(), dim=-1
-    )
+    written = torch.nn.functional.normalize(dictionary.steps(selection.latents.ravel().tolist(), tokens), dim=-1)
     axes = plane.axes_at(dictionary.layer, "story")
     table[[f"{label}_cosine" for label in axes.labels]] = (written @ axes.directions.T).numpy()
     return table.assign(

@@ -28,7 +28,7 @@ from mi_emotions.methods import depth, statistics
 from mi_emotions.methods.depth import Depths, Effects, Gaps
 from mi_emotions.methods.onset import MEASURES, differing_spans, find_onsets
 from mi_emotions.methods.readouts import capture
-from mi_emotions.models.patching import shared_prefix
+from mi_emotions.models.chat import shared_prefix
 
 
 def run(job: Job[PatchingSettings]) -> LayerDissociation:
