@@ -1,5 +1,9 @@
 """Every world, by name."""
 
-from calibration import contrasts, features, intervals, planes, steering
+from calibration import contrasts, features, intervals, planes, probes, steering
 
-WORLDS = {world.name: world for module in (planes, features, contrasts, steering, intervals) for world in module.WORLDS}
+WORLDS = {
+    world.name: world
+    for module in (planes, features, contrasts, steering, probes, intervals)
+    for world in module.WORLDS
+}

@@ -10,6 +10,8 @@ from .experiments.geometry import geometry as geometry
 from .experiments.geometry.result import Geometry as Geometry
 from .experiments.patching import layer_dissociation as layer_dissociation
 from .experiments.patching.result import LayerDissociation as LayerDissociation
+from .experiments.probes import probes as probes
+from .experiments.probes.result import Probes as Probes
 from .experiments.sae import train_sae as train_sae
 from .experiments.sae.result import TrainedSae as TrainedSae
 from .experiments.steering import steering as steering

@@ -5,6 +5,7 @@ import json
 import pytest
 from conftest import RESULTS
 
+import mi_emotions as me
 from calibration.catalogue import WORLDS
 from calibration.tables import RECORD
 from calibration.worlds import CHEAP, WRONG, failures
@@ -28,11 +29,12 @@ def test_the_record_has_every_world_and_keeps_every_promise():
     assert not [failure for name, measured in record.items() for failure in failures(name, measured)]
 
 
-def test_every_verdict_has_worlds_in_which_it_is_true_false_and_weak(finished):
+def test_every_verdict_has_worlds_in_which_it_is_true_false_and_weak(finished, model, study):
     """The circumplex's verdicts are geometry's, on two readouts."""
     same = {"cued": "circumplex", "study": "circumplex", "study_valence": "valence", "study_arousal": "arousal"}
-    for name, kind in RESULTS.items():
-        for key in kind.load(finished / name).verdicts:
+    results = {name: kind.load(finished / name) for name, kind in RESULTS.items()} | {"probes": me.probes(model, study)}
+    for name, result in results.items():
+        for key in result.verdicts:
             experiment, key = ("geometry", same.get(key, key)) if name == "circumplex" else (name, key)
             assert {w.truths.get(key) for w in WORLDS.values() if w.experiment == experiment} >= set(WRONG), key
 

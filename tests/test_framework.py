@@ -29,6 +29,7 @@ FUNCTIONS = {
     "flip": me.flip_test,
     "patching": me.layer_dissociation,
     "steering": me.steering,
+    "probes": me.probes,
 }
 
 

@@ -29,19 +29,22 @@ def _as_typed(argument: str) -> str:
 def read(
     study: Study,
     texts: Annotated[
-        list[str] | None, typer.Argument(help="Texts; or files, folders or globs of tables with a text column.")
+        list[str] | None, typer.Argument(help="Texts; or files, folders or globs of texts or conversations.")
     ] = None,
     text: Annotated[list[str] | None, typer.Option(help="A text, even if it looks like a file's name.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write every row, with your own columns, to this file.")] = None,
     html: Annotated[Path | None, typer.Option(help="Colour the first 200 texts token by token in this page.")] = None,
     against: Annotated[str | None, typer.Option(help="Columns of human valence and arousal ratings, as V,A.")] = None,
+    probes: Annotated[
+        str | None, typer.Option(help="Add a column for these emotions' probes, as afraid,calm or all.")
+    ] = None,
     unchecked: Annotated[
         bool, typer.Option("--unchecked", help="Also score on an axis that failed its own test.")
     ] = False,
     axes: Stored = None,
     layer: Layer = None,
 ) -> None:
-    """Rate the valence and arousal of texts, and name the nearest emotion."""
+    """Rate the valence and arousal of texts or turns, and name the nearest emotion."""
     from mi_emotions.data.texts import Texts, names_a_file
 
     given = [Path(one) if names_a_file(one) else _as_typed(one) for one in texts or ()] + [*map(_as_typed, text or ())]
@@ -50,23 +53,25 @@ def read(
         raise InputError("Give a text or a file to read.")
     if len(rated) > 2 or (rated and not isinstance(given[0], Path)):
         raise InputError("--against takes the names of a file's valence and arousal columns, such as V,A.")
-    source = Texts(given, rated, study.columns)  # pyright: ignore[reportArgumentType]
+    source = Texts(given, rated, study.columns)
     outputs.require_free([(csv, outputs.CSV), (html, outputs.HTML)], [*source.files, *study.files])
 
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer) as bench:
-        for line in bench.read(source, csv, html, unchecked):
+        for line in bench.read(source, csv, html, unchecked, probes):
             print(line)
 
 
 @command(*AXES_OPTIONS, "features.sae")
 def generate(
     study: Study,
-    prompt: str,
+    prompt: Annotated[str, typer.Argument(help="A text, or a .json or .jsonl file with one conversation.")],
     valence: Annotated[float, typer.Option(help="In σ: negative is unpleasant.")] = 0,
     arousal: Annotated[float, typer.Option(help="In σ: negative is calm.")] = 0,
-    emotion: Annotated[str | None, typer.Option(help="Add this emotion's vector.")] = None,
+    emotion: Annotated[
+        str | None, typer.Option(help="Add this emotion's vector, from the axes or else the probes.")
+    ] = None,
     feature: Annotated[int | None, typer.Option(help="Add this SAE feature at its largest activation.")] = None,
     strength: Annotated[float, typer.Option(help="Multiplies --emotion and --feature.")] = 1,
     axes: Stored = None,
@@ -76,12 +81,21 @@ def generate(
     temperature: float = 0.7,
 ) -> None:
     """Stream a steered reply."""
+    from mi_emotions.data.texts import Texts
+
+    asked = _as_typed(prompt)
+    if prompt.lower().endswith((".json", ".jsonl")) and os.path.isfile(prompt):  # noqa: PTH113  (a long text is no path)
+        rows = list(Texts(Path(prompt), columns=study.columns))
+        if rows[-1].cells.get("conversation") != "0":
+            raise InputError(f"{prompt} must hold exactly one conversation.")
+        asked = rows[-1].messages
+
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer) as bench:
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
         for steering in [[], pushes] if compare and pushes else [pushes]:
-            pieces = bench.stream(_as_typed(prompt), steering, max_tokens, temperature)
+            pieces = bench.stream(asked, steering, max_tokens, temperature)
             title = ", ".join(
                 f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in steering
             )

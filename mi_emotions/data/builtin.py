@@ -1,6 +1,7 @@
 """The texts that ship with the package, all model-written, and the human ratings of the twelve emotions."""
 
 import csv
+from functools import cache
 from pathlib import Path
 
 from mi_emotions.data.inputs import Story, Triple, iter_texts, read_stories, read_triples
@@ -12,6 +13,25 @@ NEUTRAL = "neutral"
 """The label of stories that carry no emotion. They are shown and measured, but no axis is fitted to them."""
 
 RATINGS = WARRINER
+
+# Of the wide set's emotions, from the same source. "loving" and "relieved" go unrated.
+WIDE_RATINGS = RATINGS | {
+    "afraid": (2.25, 5.12), "amazed": (7.55, 5.95), "amused": (7.05, 4.27), "annoyed": (2.80, 5.29),
+    "anxious": (3.80, 6.20), "ashamed": (2.52, 5.65), "cheerful": (8.00, 5.76), "defiant": (4.12, 5.90),
+    "desperate": (3.19, 5.00), "disgusted": (2.68, 4.89), "docile": (5.75, 2.47), "eager": (6.37, 5.78),
+    "ecstatic": (6.45, 6.95), "embarrassed": (3.51, 5.38), "frustrated": (2.55, 5.40), "gloomy": (3.15, 3.32),
+    "grateful": (7.50, 4.29), "guilty": (3.09, 4.65), "heartbroken": (1.95, 6.60), "hopeful": (7.44, 4.84),
+    "hopeless": (2.20, 4.52), "hurt": (2.45, 4.72), "hysterical": (4.58, 6.33), "impatient": (3.53, 4.61),
+    "indifferent": (4.28, 3.19), "infatuated": (6.00, 6.00), "inspired": (6.89, 5.56), "jealous": (2.38, 5.90),
+    "listless": (3.84, 3.33), "lonely": (2.67, 4.37), "nostalgic": (6.68, 4.37), "overwhelmed": (2.80, 4.90),
+    "patient": (6.71, 2.77), "peaceful": (8.00, 4.38), "playful": (7.63, 5.89), "proud": (7.00, 5.55),
+    "puzzled": (4.60, 4.43), "reflective": (5.57, 3.38), "regretful": (3.10, 4.56), "resentful": (3.00, 4.35),
+    "restless": (3.63, 4.05), "safe": (7.70, 3.14), "satisfied": (7.16, 3.95), "scornful": (2.50, 4.71),
+    "sentimental": (6.27, 2.95), "sleepy": (4.36, 3.04), "smug": (3.68, 3.50), "stubborn": (3.74, 4.13),
+    "surprised": (6.57, 5.95), "suspicious": (3.48, 5.00), "sympathetic": (6.67, 3.29), "terrified": (2.51, 6.10),
+    "triumphant": (7.45, 5.05), "uneasy": (2.86, 4.48), "valiant": (6.21, 4.90), "vigilant": (5.95, 5.19),
+    "vulnerable": (3.57, 4.50), "weary": (3.25, 2.90),
+}  # fmt: skip
 
 TOPICS = {
     "airport": "an airport or a flight",
@@ -45,6 +65,22 @@ def stories() -> list[Story]:
     return [story for topic in TOPICS for story in read_stories(FOLDER / "stories" / f"{topic}.csv")]
 
 
+@cache
+def wide_stories() -> list[Story]:
+    """72 emotions and a neutral story on each of 12 topics. A topic fixes person, tense and punctuation."""
+    return read_stories(FOLDER / "wide")
+
+
+def rows(name: str) -> list[dict[str, str]]:
+    with (FOLDER / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def neutral_texts() -> list[str]:
+    plain = [story.text for story in stories() + sentences() + wide_stories() if story.emotion == NEUTRAL]
+    return plain + neutral_prompts()
+
+
 def sentences() -> list[Story]:
     """Short texts on the same topics, so that the fitted axes also suit single sentences."""
     return read_stories(FOLDER / "sentences.csv")
@@ -52,13 +88,12 @@ def sentences() -> list[Story]:
 
 def rated_texts() -> dict[str, tuple[float, float]]:
     """Headlines, letters, fiction and the like, mostly mild, each with a model's valence and arousal from 1 to 9."""
-    with (FOLDER / "rated_texts.csv").open(encoding="utf-8", newline="") as file:
-        return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in csv.DictReader(file)}
+    return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in rows("rated_texts")}
 
 
 def all_stories() -> tuple[list[Story], dict[str, tuple[float, float]]]:
     """All that bundled axes learn from."""
-    return stories() + sentences(), rated_texts()
+    return stories() + sentences() + wide_stories(), rated_texts()
 
 
 def triples() -> list[Triple]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mi_emotions.data import tables
 from mi_emotions.data.cells import finite, label, tidy_text, visible
+from mi_emotions.data.conversations import Message
 from mi_emotions.data.layout import MAX_HELD_ROWS, Columns, Row, Schema, find_column
 from mi_emotions.data.ratings import read_ratings as read_ratings
 from mi_emotions.data.sources import Sources
@@ -15,6 +16,7 @@ from mi_emotions.data.sources import expand as expand
 from mi_emotions.errors import InputError
 
 COLUMNS = ("text", "emotion", "topic", "good", "bad", "neutral", "domain", "word", "valence", "arousal")
+COLUMNS += ("conversation", "turn", "role", "messages")
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,18 @@ class TextRow:
     cells: dict[str, str]  # all the user's columns; a trailing unnamed one only where filled
     file: str = ""  # its name, or its path if two files of the input share a name
 
+    messages: Sequence[Message] = ()  # the conversation of which this is one turn
+    turn: int = 0
+
     @property
     def place(self) -> str:
+        if self.messages:
+            return turn_place(self.file, self.number, self.cells["conversation"], self.turn)
         return f"{self.file}, row {self.number}" if self.file else f"Text {self.number}"
+
+
+def turn_place(file: str, row: int, conversation: object, turn: int) -> str:
+    return (f"{file}, row {row}, conversation" if file else "Conversation") + f" {conversation}, turn {turn}"
 
 
 _STORIES = Schema(("emotion", "text"), ("topic",), max_rows=MAX_HELD_ROWS)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mi_emotions.data import export, inputs
+from mi_emotions.data import export, inputs, transcripts
 from mi_emotions.data.cells import fold
+from mi_emotions.data.conversations import Message
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.layout import Columns
 from mi_emotions.data.sources import names_a_file as names_a_file
@@ -13,15 +14,18 @@ from mi_emotions.errors import InputError
 
 
 class Texts:
-    def __init__(
-        self, source: Path | Sequence[Path] | Sequence[str], rated: Sequence[str] = (), columns: Columns = None
-    ) -> None:
-        """Reads the whole source once, so that a fault in its last row is found before any work on its first."""
-        items = [source] if isinstance(source, Path) else source
-        self._texts = [item for item in items if isinstance(item, str)]
-        if 0 < len(self._texts) < len(items):
+    def __init__(self, source: Path | Sequence[Any], rated: Sequence[str] = (), columns: Columns = None) -> None:
+        """From paths, texts or conversations. Reads the whole source once, so that a fault in its last row is found
+        before any work on its first."""
+        self._items = [source] if isinstance(source, Path) else source
+        self.files = (
+            inputs.expand(self._items) if self._items and all(isinstance(item, Path) for item in self._items) else []
+        )
+        if not self.files and any(isinstance(item, Path) for item in self._items):
             raise InputError("Give files or texts, not both.")
-        self.files = inputs.expand(items) if len(items) > len(self._texts) else []
+        self.is_chat = any(isinstance(item, list | tuple) for item in self._items) or any(
+            transcripts.holds_conversations(file, columns) for file in self.files
+        )
         self.rated, self._mapping = rated, columns
         self.count, self.is_ascii = 0, True
         self.columns: dict[str, None] = {}
@@ -39,9 +43,14 @@ class Texts:
         self._file_column = self._free(["file"], "input_") if len(self.files) > 1 else []
 
     def __iter__(self) -> Iterator[TextRow]:
+        if self.is_chat and self.files:
+            return transcripts.turn_rows(transcripts.chats_in(self.files, [*filter(None, self.rated)], self._mapping))
+        if self.is_chat:
+            chats = (item if isinstance(item, list | tuple) else [Message("user", str(item))] for item in self._items)
+            return transcripts.turn_rows(("", ((0, message, {}) for message in chat)) for chat in chats)
         if self.files:
             return inputs.iter_texts(self.files, [name for name in self.rated if name], self._mapping)
-        return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._texts, 1))
+        return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._items, 1))
 
     def ratings(self, row: TextRow) -> list[float | None]:
         return [inputs.number(row, name) if name else None for name in self.rated]

@@ -122,7 +122,7 @@ def shareable(settings: Json) -> Json:
 
 def hashes(settings: Json) -> dict[str, str]:
     found = {
-        key: digest(mark.bundled() if values[key] == "bundled" else values[key])
+        key: digest(mark.bundled() if values[key] in ("bundled", "wide") else values[key])
         for _, values, key, mark in _marks(settings, Rows)
     }
     files: dict[str, list[Path]] = {}

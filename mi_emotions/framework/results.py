@@ -210,8 +210,8 @@ def _flat(settings: dict[str, Any]) -> list[Any]:
 def _provenance(record: Record) -> Fold:
     experiment = EXPERIMENTS[record.experiment]
     inputs = {
-        name: "bundled (model-written)"
-        if value == "bundled"
+        name: f"{value} (model-written)"
+        if value in ("bundled", "wide")
         else value
         if isinstance(value, str)
         else f"{value['rows']} of your own"

@@ -13,7 +13,7 @@ from mi_emotions.data import inputs
 from mi_emotions.errors import InputError, expect
 
 MAX_PROMPTS = 10_000
-KEYWORDS = ("bundled", "generated")
+KEYWORDS = ("bundled", "wide", "generated")
 
 
 class Settings(BaseModel):

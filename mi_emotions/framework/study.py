@@ -148,11 +148,12 @@ class Study(Settings, metaclass=_Building):
     rating_scale: Annotated[tuple[float, float] | None, COMMAS] = None
     """The lowest and highest possible rating, as `1,7`, for a ratings file that is not in a published layout."""
     stories: Annotated[
-        Literal["bundled", "generated"] | list[Story],
+        Literal["bundled", "wide", "generated"] | list[Story],
         table(inputs.read_stories, inputs.stories_from),
         Rows(builtin.all_stories),
     ] = "bundled"
-    """`bundled`, `generated`, or tables with `emotion,text` and optionally `topic`."""
+    """`bundled`, which for `probes` means `wide`; `wide`, the bundled set of 72 emotions; `generated`; or tables with
+    `emotion,text` and optionally `topic`."""
     emotions: Annotated[list[Label] | None, COMMAS] = None
     """The emotions to generate stories for, or to keep of a table's. Given alone, it implies `generated`."""
     ratings: Annotated[dict[Label, tuple[Rating, Rating]] | None, BeforeValidator(_ratings), Rows()] = None
@@ -242,14 +243,14 @@ class Study(Settings, metaclass=_Building):
         return self._files
 
     def _labels(self) -> list[str]:
-        labels = builtin.RATINGS if isinstance(self.stories, str) else [story.emotion for story in self.stories]
-        return list(labels)
+        stories = builtin.wide_stories() if self.stories == "wide" else self.stories
+        return list(builtin.RATINGS) if isinstance(stories, str) else [story.emotion for story in stories]
 
     def emotion_names(self) -> list[str]:
         return [name for name in dict.fromkeys(self.emotions or self._labels()) if name != builtin.NEUTRAL]
 
     def known_ratings(self) -> dict[str, tuple[float, float]]:
-        ratings = builtin.RATINGS if self.ratings is None else self.ratings
+        ratings = builtin.WIDE_RATINGS if self.ratings is None else self.ratings
         return {name: ratings[name] for name in self.emotion_names() if name in ratings}
 
     def uses_rated_texts(self) -> bool:

@@ -1,6 +1,6 @@
 """Pool a text's residual stream into one vector a layer, and keep those vectors in the store."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,14 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mi_emotions.data.conversations import Conversation
 from mi_emotions.errors import CheckError, expect
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.outliers import token_mean
+from mi_emotions.models.backend import Read, Rows
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store, Tensors, chunks, gather
 
-SHARD_PROMPTS = 52
+SHARD_PROMPTS, STEP = 52, 1024
 
 
 class Pooled(NamedTuple):
@@ -30,13 +32,15 @@ class Pooled(NamedTuple):
         return self.last if readout == "cued" else self.mean
 
 
-def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> Pooled:
-    """Both readouts from one forward pass."""
+def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int], are_turns: bool = False) -> Pooled:
+    """Both readouts from one forward pass. Prompts that `are_turns` of conversations share what comes before them."""
     means, lasts = torch.empty(2, len(prompts), len(layers), model.d_model, device=model.device)
-    for index, trace in model.trace(prompts, layers):
-        prompt = prompts[index]
-        means[index] = token_mean(trace.residuals[:, prompt.start : prompt.stop].float())
-        lasts[index] = trace.residuals[:, -1]
+    if are_turns:
+        reads = enumerate(model.walk(prompts, layers))
+    else:
+        reads = ((index, Read.of(prompts[index], trace)) for index, trace in model.trace(prompts, layers))
+    for index, read in reads:
+        means[index], lasts[index] = token_mean(read.text.float()) if read.text.shape[1] else read.last, read.last
     return Pooled(require_finite(means.cpu()), require_finite(lasts.cpu()))
 
 
@@ -67,23 +71,50 @@ def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -
     return Readouts(store.map("readouts", model.key(), chunks(prompts, SHARD_PROMPTS), compute, label))
 
 
-def prompts_for(model: Model, axes: Axes, texts: Iterable[str]) -> list[Prompt]:
-    """Each text with the question and cue that the axes were fitted with."""
+def require_fitting(model: Model, axes: Axes) -> None:
     model.id.require_same(
         expect(axes, Axes, "axes", "a pair of Axes, such as plane.axes").site.model, "This pair of axes"
     )
-    return [model.chat.prompt(text, None, axes.site.question, axes.site.cue) for text in texts]
 
 
-def colour_tokens(model: Model, axes: Axes, texts: Sequence[str]) -> pd.DataFrame:
-    """One row a token: the index of its `text`, the `token`, and its projection on each axis in σ."""
-    prompts = prompts_for(model, axes, texts)
-    tables = {}
-    for index, trace in model.trace(prompts, [axes.site.layer]):
-        prompt = prompts[index]
-        h = require_finite(trace.residuals[0, prompt.start : prompt.stop].float().cpu())
-        tables[index] = pd.DataFrame(
-            {"text": index, "token": list(model.chat.pieces(prompt.ids[prompt.start : prompt.stop]))}
+def token_table(
+    model: Model,
+    prompts: Sequence[Prompt],
+    layer: int,
+    names: Iterable[str],
+    values: Callable[[Rows], Float[Tensor, "token name"]],
+) -> pd.DataFrame:
+    """A row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
+    A long prompt is run in steps, and its very first token, which is outsized, has the values 0."""
+    steps = [
+        (index, Prompt(prompt.ids[: min(start + STEP, prompt.stop)], start, min(start + STEP, prompt.stop)))
+        for index, prompt in enumerate(prompts)
+        for start in range(min(span.start for span in prompt.spans), prompt.stop, STEP)
+    ]
+    found = [torch.zeros(len(prompt.ids), len([*names])) for prompt in prompts]
+    for (index, step), read in zip(steps, model.walk([step for _, step in steps], [layer]), strict=True):
+        found[index][step.start : step.stop] = values(require_finite(read.text[0].float().cpu()))
+        found[index][0] = 0
+    rows = [
+        (index, turn, span.role, piece, *cells)
+        for index, prompt in enumerate(prompts)
+        for turn, span in enumerate(prompt.spans)
+        for piece, cells in zip(
+            model.chat.pieces(prompt.ids[span.start : span.stop]),
+            found[index][span.start : span.stop].tolist(),
+            strict=True,
         )
-        tables[index][list(axes.labels)] = (axes.project(h) / axes.sigma.clamp(min=1e-30)).numpy()
-    return pd.concat([tables[index] for index in range(len(prompts))], ignore_index=True)
+    ]
+    return pd.DataFrame(rows, columns=["text", "turn", "role", "token", *names])
+
+
+def colour_tokens(model: Model, axes: Axes, texts: Sequence[str | Conversation]) -> pd.DataFrame:
+    """Each token's projection on both axes, in σ."""
+    require_fitting(model, axes)
+    return token_table(
+        model,
+        model.prompts(texts),
+        axes.site.layer,
+        axes.labels,
+        lambda h: axes.project(h) / axes.sigma.clamp(min=1e-30),
+    )

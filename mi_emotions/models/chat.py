@@ -11,6 +11,8 @@ from mi_emotions.data.conversations import Conversation, Message, is_conversatio
 from mi_emotions.errors import InputError, expect
 from mi_emotions.models.template import Span, Template
 
+QUOTED = 150
+"""A cue quotes this many characters from each end of a long turn."""
 Ids = tuple[int, ...]
 
 
@@ -24,6 +26,10 @@ class Prompt:
     start: int
     stop: int
     """`ids[start:stop]` are the tokens of the text itself, without the template around it."""
+
+    @property
+    def spans(self) -> Sequence["Turn"]:
+        return [Turn("user", self.start, self.stop)]
 
     def followed_by(self, reply: Sequence[int]) -> "Prompt":
         """This prompt and its reply, with the reply as the text."""
@@ -41,6 +47,10 @@ class Transcript(Prompt):
     """A conversation's tokens. Its text is that of the last message."""
 
     turns: tuple[Turn, ...]
+
+    @property
+    def spans(self) -> Sequence[Turn]:
+        return self.turns
 
     @property
     def token_turns(self) -> list[int | None]:
@@ -98,15 +108,20 @@ class Chat:
         return Transcript(ids, *own[-1], tuple(Turn(m.role, *span) for m, span in zip(messages, own, strict=True)))
 
     def turn(self, messages: Sequence[Message], question: str, cue: str) -> Prompt:
-        """The last message, after those before it, as the text that `question` asks about. The user asks at the end
-        of their own message, or else repeats the assistant's and asks about that."""
+        """The last message, after those before it, as the text that `question` asks about. The cue quotes it, or the
+        model would answer for the whole conversation."""
         text, at = messages[-1].content, len(messages) - 1
         if at == 0 and messages[0].role == "user":
             return self.prompt(text, None, question, cue)
-        before = messages[:-1] if messages[-1].role == "user" else messages
-        whole, spans = self.template.render(
-            [*before, Message("user", f"{text}\n\n{question}"), Message("assistant", cue)]
+        quote = text.strip() if len(text) <= 2 * QUOTED else f"{text[:QUOTED].strip()} ... {text[-QUOTED:].strip()}"
+        cue = cue.replace("the writer", f'the writer of "{quote}"', 1) if "the writer" in cue else f'"{quote}" {cue}'
+        asked = Message("user", question.replace("this text", "the last message"))
+        before = (
+            [*messages, asked]
+            if messages[-1].role != "user"
+            else [*messages[:-1], Message("user", f"{text}\n\n{asked.content}")]
         )
+        whole, spans = self.template.render([*before, Message("assistant", cue)])
         start, stop = spans[at]
         ids, (own,) = self._tokens(whole, spans, [(start, min(stop, start + len(text.strip())))])
         self.require_room(len(ids), "The conversation up to here")

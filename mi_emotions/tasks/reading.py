@@ -1,11 +1,13 @@
-"""Read the valence, arousal and nearest emotion of any text."""
+"""Read the valence, arousal and emotions of any text, or of every turn of a conversation."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import ceil, nan
+from dataclasses import dataclass
+from itertools import groupby
+from math import nan
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -14,20 +16,22 @@ import torch
 from safetensors.torch import load_file
 
 from mi_emotions import progress
+from mi_emotions.data.conversations import Conversation, is_conversation
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.texts import Texts, names_a_file
 from mi_emotions.errors import InputError, blaming, expect
+from mi_emotions.experiments.probes.result import Probes
 from mi_emotions.framework.job import begin
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import MIN_HELD_OUT_R, Axes
-from mi_emotions.methods.readouts import pool, prompts_for
+from mi_emotions.methods.readouts import pool, require_fitting
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
-from mi_emotions.store import Store, Tensors, chunks
+from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
-Given = str | PathLike[str] | Iterable[str] | Iterable[Path]
+Given = str | PathLike[str] | Conversation | Iterable[str] | Iterable[Path] | Iterable[Conversation]
 
 
 class Reading(NamedTuple):
@@ -36,81 +40,157 @@ class Reading(NamedTuple):
     valence: float = nan
     arousal: float = nan
     emotion: str = ""
+    probes: Sequence[float] = ()
 
 
 def as_texts(texts: Given, columns: Mapping[str, str] | None = None) -> Texts:
     """One string that looks like a path is a file. In a list, strings are texts and `Path`s are files."""
     if isinstance(texts, PathLike) or (isinstance(texts, str) and names_a_file(texts)):
         return Texts([Path(texts)], columns=columns)
-    listed = [texts] if isinstance(texts, str) else list(expect(texts, Iterable, "texts", "a text, a list or a path"))
-    if isinstance(texts, pd.DataFrame | Mapping) or not all(isinstance(text, str | Path) for text in listed):
+    is_one = isinstance(texts, str) or is_conversation(texts)
+    listed = list(expect([texts] if is_one else texts, Iterable, "texts", "a text, a conversation, a list or a path"))
+    if isinstance(texts, pd.DataFrame | Mapping) or not all(
+        isinstance(text, str | Path | list | tuple) for text in listed
+    ):
         raise InputError("Give a text, a path or a list of texts, such as a table's text column, with none missing.")
-    return Texts(listed, columns=columns)  # pyright: ignore[reportArgumentType]
+    return Texts(listed, columns=columns)
+
+
+def prompt_of(model: Model, row: TextRow, question: str, cue: str) -> Prompt:
+    with blaming(row.place):
+        if row.messages:
+            return model.chat.turn(row.messages[: row.turn + 1], question, cue)
+        return model.chat.prompt(row.text, None, question, cue)
+
+
+def _units(texts: Texts) -> Iterator[list[TextRow]]:
+    """Each text, or each whole conversation."""
+    return (
+        list(rows) for _, rows in groupby(texts, lambda row: row.cells["conversation"] if row.messages else object())
+    )
 
 
 def refuse_long_rows(model: Model, question: str, cue: str, texts: Texts) -> None:
-    for row in (row for row in texts if row.text):
-        with blaming(row.place):
-            model.chat.prompt(row.text, None, question, cue)
+    for rows in _units(texts):
+        for row in [row for row in rows if row.text][-1:]:
+            prompt_of(model, row, question, cue)
 
 
-def withheld(axes: Axes) -> list[str]:
-    """Why each axis that gives no scores gives none."""
-    return [
-        f"The {label} axis rated held-out emotions at only r = {r:.2f}, under {MIN_HELD_OUT_R}, so it gives no scores "
-        "unless they are asked for as unchecked."
-        for label, r, failed in zip(axes.labels, axes.held_out_r, axes.failed, strict=True)
-        if failed
-    ]
+@dataclass(frozen=True, eq=False)
+class Reader:
+    model: Model
+    axes: Axes
+    probes: Probes | None = None
+    emotions: Sequence[str] | None = None
+    unchecked: bool = False
 
+    def __post_init__(self) -> None:
+        require_fitting(self.model, self.axes)
+        if expect(self.probes, Probes | None, "probes", "the result of `probes`"):
+            self.model.id.require_same(self.probes.record.model, "This set of probes")  # pyright: ignore[reportOptionalMemberAccess]
+        elif self.emotions is not None:
+            raise InputError("`emotions` picks among `probes`, so give those too.")
 
-def read_rows(
-    model: Model, axes: Axes, texts: Texts, store: Store | None, unchecked: bool = False
-) -> Iterator[tuple[TextRow, Reading]]:
-    """Each row with its reading, in order, a batch in memory at a time."""
-    begin(model, store)
+    @property
+    def index(self) -> dict[str, int]:
+        return self.probes.index(self.emotions) if self.probes else {}
 
-    def compute(prompts: Sequence[Prompt]) -> Tensors:
-        h = pool(model, prompts, [axes.site.layer]).of(axes.site.readout)[:, 0]
-        return {"scores": axes.ratings(h), "nearest": axes.nearest(h)}
+    @property
+    def weak(self) -> list[str]:
+        return sorted(self.index.keys() & set(self.probes.weak)) if self.probes else []
 
-    key, batches = store and (model.key(), axes), chunks(texts, BATCH_TEXTS)
-    hidden = torch.tensor([nan if failed and not unchecked else 0 for failed in axes.failed])
-    for _ in progress.track(range(ceil(texts.count / BATCH_TEXTS)), "Reading"):
-        rows, readings = next(batches), iter(())
-        if prompts := prompts_for(model, axes, (row.text for row in rows if row.text)):
-            found = load_file(store.map("readings", key, [prompts], compute)[0]) if store else compute(prompts)
-            readings = zip(
-                *(found["scores"] + hidden).T.tolist(), map(axes.name, found["nearest"].tolist()), strict=True
-            )
-        yield from ((row, Reading(*next(readings)) if row.text else Reading()) for row in rows)
+    @property
+    def columns(self) -> list[str]:
+        return [*self.axes.labels, "emotion", *self.index, *["weak_probes"] * bool(self.weak)]
+
+    def cells(self, readings: Iterable[Reading], digits: int = 9) -> Iterator[list[Any]]:
+        blank, weak = [nan] * len(self.index), [", ".join(self.weak)] * bool(self.weak)
+        for valence, arousal, emotion, values in readings:
+            yield [
+                round(valence, digits),
+                round(arousal, digits),
+                emotion,
+                *(round(x, digits) for x in values or blank),
+                *weak,
+            ]
+
+    def withheld(self) -> list[str]:
+        """Why each axis that gives no scores gives none."""
+        return [
+            f"The {label} axis rated held-out emotions at only r = {r:.2f}, under {MIN_HELD_OUT_R}, so it gives no "
+            "scores unless they are asked for as unchecked."
+            for label, r, failed in zip(self.axes.labels, self.axes.held_out_r, self.axes.failed, strict=True)
+            if failed and not self.unchecked
+        ]
+
+    def batches(self, texts: Texts, store: Store | None) -> Iterator[tuple[list[TextRow], list[Reading]]]:
+        """In order, a batch in memory at a time. A conversation is never cut between two."""
+        model, axes, site, probes, picked = self.model, self.axes, self.axes.site, self.probes, [*self.index.values()]
+        begin(model, store)
+
+        def compute(prompts: Sequence[Prompt]) -> Tensors:
+            pooled = pool(model, prompts, [site.layer, *([probes.numbers.layer] if probes else [])], texts.is_chat)
+            h = pooled.of(site.readout)[:, 0]
+            values = probes.probe_set.of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
+            return {"scores": axes.ratings(h), "nearest": axes.nearest(h), "probes": values}
+
+        key, units = store and (model.key(), axes, probes and (probes.probe_set, probes.numbers.layer)), _units(texts)
+        hidden = torch.tensor([nan if failed and not self.unchecked else 0 for failed in axes.failed])
+        for _ in progress.track(range(-(-texts.count // BATCH_TEXTS)), "Reading"):
+            rows, readings = list[TextRow](), iter(())
+            while len(rows) < BATCH_TEXTS and (unit := next(units, None)):
+                rows += unit
+            if prompts := [prompt_of(model, row, site.question, site.cue) for row in rows if row.text]:
+                found = load_file(store.map("readings", key, [prompts], compute)[0]) if store else compute(prompts)
+                names = map(axes.name, found["nearest"].tolist())
+                readings = zip(
+                    *(found["scores"] + hidden).T.tolist(), names, found["probes"][:, picked].tolist(), strict=True
+                )
+            yield rows, [Reading(*next(readings)) if row.text else Reading() for row in rows]
 
 
 def read(
-    model: AnyModel, axes: Axes, texts: Given, *, columns: Mapping[str, str] | None = None, unchecked: bool = False
+    model: AnyModel,
+    axes: Axes,
+    texts: Given,
+    *,
+    probes: Probes | None = None,
+    emotions: Sequence[str] | None = None,
+    columns: Mapping[str, str] | None = None,
+    unchecked: bool = False,
 ) -> pd.DataFrame:
-    """Rate texts. Gives a row for each: `text`, `valence` and `arousal` from 1 to 9, and the nearest `emotion`.
+    """Rate texts or conversations. Gives a row for each text, with `text`, `valence` and `arousal` from 1 to 9 and the
+    nearest `emotion`. For conversations it gives a row for each turn, which begins with `conversation`, `turn` and
+    `role`. A turn is read after those before it, and no later one affects it.
 
     Args:
         model: A `Model`, or anything that `load` takes.
         axes: From `circumplex` on the same model.
-        texts: A text, a list of texts, or a file, folder or glob of them.
-        columns: A file's own name for its text column, as `{"text": "body"}`.
+        texts: A text or a conversation, a list of either, or a file, folder or glob of them.
+        probes: From `probes`. Each adds a column, in standard deviations of neutral text.
+        emotions: The probes to give. The default is all of them.
+        columns: A file's own column names, as `{"text": "body"}`.
         unchecked: Also give the scores of an axis that failed its own held-out test.
 
     Example:
         >>> me.read(model, plane.axes, ["The scan came back clear."])
+        >>> me.read(model, plane.axes, [chat], probes=probes, emotions=["desperate"])
     """
-    source, model = as_texts(texts, columns), load(model)
-    prompts_for(model, axes, [])
-    refuse_long_rows(model, axes.site.question, axes.site.cue, source)
-    for line in () if unchecked else withheld(axes):
+    source = as_texts(texts, columns)
+    reader = Reader(load(model), axes, probes, emotions, unchecked)
+    refuse_long_rows(reader.model, axes.site.question, axes.site.cue, source)
+    for line in reader.withheld():
         progress.say(line)
-    rows = [
-        (row.text if source.files else row.cells["text"], *found)
-        for row, found in read_rows(model, axes, source, None, unchecked)
+    found = [
+        [
+            *([int(row.cells["conversation"]), row.turn, row.cells["role"]] if row.messages else []),
+            row.text if source.files else row.cells["text"],
+            *cells,
+        ]
+        for rows, readings in reader.batches(source, None)
+        for row, cells in zip(rows, reader.cells(readings), strict=True)
     ]
-    table = pd.DataFrame(rows, columns=["text", *axes.labels, "emotion"])
+    table = pd.DataFrame(found, columns=[*["conversation", "turn", "role"] * source.is_chat, "text", *reader.columns])
     table.attrs["carried_from"] = axes.site.model.carried_from
     return table
 
@@ -123,15 +203,17 @@ class Agreement:
         self.pairs = [array("d") for _ in texts.rated]
 
     def add(self, row: TextRow, reading: Reading) -> None:
-        for pairs, rating, score in zip(self.pairs, self.texts.ratings(row), reading[:2], strict=False):
+        for pairs, rating, score in zip(
+            self.pairs, self.texts.ratings(row), (reading.valence, reading.arousal), strict=False
+        ):
             if rating is not None and score == score:
-                pairs.extend((rating, score, crc32(row.text.encode())))
+                pairs.extend((rating, score, crc32((row.cells["conversation"] if row.messages else row.text).encode())))
 
     def lines(self) -> Iterator[str]:
         for column, label, pairs in zip(self.texts.rated, self.labels, self.pairs, strict=False):
             if column:
-                human, ours, texts = np.array(pairs).reshape(-1, 3).T
+                human, ours, units = np.array(pairs).reshape(-1, 3).T
                 yield (
-                    f"{label} against {column}: r = {statistics.correlation(human, ours, texts):.3f} over "
+                    f"{label} against {column}: r = {statistics.correlation(human, ours, units):.3f} over "
                     f"{len(human):,} rows"
                 )

@@ -2,28 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from mi_emotions import progress
-from mi_emotions.data.inputs import TextRow
+from mi_emotions.data import builtin
+from mi_emotions.data.conversations import Conversation
 from mi_emotions.data.texts import Texts
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
 from mi_emotions.experiments.features import FEATURES
+from mi_emotions.experiments.probes import PROBES
+from mi_emotions.experiments.probes.result import MARK_KEY
 from mi_emotions.experiments.sae import SAE
 from mi_emotions.framework.job import begin
 from mi_emotions.framework.runner import Runner
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.axes import Axes
-from mi_emotions.methods.readouts import colour_tokens
 from mi_emotions.models.directions import Direction, carried
 from mi_emotions.models.model import ORDINARY_PROMPTS
 from mi_emotions.store import atomic, write_atomically
-from mi_emotions.tasks.colouring import Coloured
-from mi_emotions.tasks.reading import Agreement, Reading, read_rows, refuse_long_rows, withheld
+from mi_emotions.tasks.colouring import MAX_PROBES, colour_rows
+from mi_emotions.tasks.reading import Agreement, Reader, Reading, refuse_long_rows
 
 MAX_COLOURED = 200
 Pushes = Sequence[tuple[Direction, float]]
@@ -73,6 +76,12 @@ class Workbench(Runner):
         peak = max(latents.loc[latents["feature"] == index, "peak"], default=1.0)
         return dictionary.feature(index, peak, torch.cat([h[-8:] for h in tokens[dictionary.layer]]))
 
+    def emotion(self, name: str) -> Direction:
+        """From the axes if they have it, and otherwise from the probes."""
+        is_probe = name.lower() in {story.emotion for story in builtin.wide_stories()} - set(self.study.emotion_names())
+        use_probes = is_probe and self.study.stories == "bundled" and not self._plane_folder
+        return (self.for_use(PROBES) if use_probes else self.axes).emotion(name)
+
     def pushes(
         self,
         valence: float = 0,
@@ -85,10 +94,10 @@ class Workbench(Runner):
         pushes = [
             (self.axes.axis(label), amount) for label, amount in (("valence", valence), ("arousal", arousal)) if amount
         ]
-        pushes += [(self.axes.emotion(emotion), strength)] if emotion else []
+        pushes += [(self.emotion(emotion), strength)] if emotion else []
         return pushes + ([] if feature is None else [(self.feature(feature), strength)])
 
-    def stream(self, prompt: str, pushes: Pushes, max_tokens: int, temperature: float) -> Iterator[str]:
+    def stream(self, prompt: str | Conversation, pushes: Pushes, max_tokens: int, temperature: float) -> Iterator[str]:
         model = self.model()
         begin(model, self.store)
         with ExitStack() as stack:
@@ -97,37 +106,68 @@ class Workbench(Runner):
             return model.stream(prompt, max_tokens, temperature, self.study.seed)
 
     def read(
-        self, texts: Texts, csv: Path | None = None, html: Path | None = None, unchecked: bool = False
+        self,
+        texts: Texts,
+        csv: Path | None = None,
+        html: Path | None = None,
+        unchecked: bool = False,
+        probes: str | None = None,
     ) -> Iterator[str]:
         """Write the files that are named, and yield the lines to show: each row's unless they go to a table."""
         if not (self._plane_folder or self.is_stored(CIRCUMPLEX)):  # before minutes are spent on axes
             refuse_long_rows(self.model(), self.study.circumplex.question, self.study.circumplex.cue, texts)
-        axes, first = self.axes, list[tuple[TextRow, Reading]]()
+        emotions = None if probes in (None, "all") else str(probes).split(",")
+        fitted, axes = self.for_use(PROBES) if probes else None, self.axes
+        reader, agreement, first = Reader(self.model(), axes, fitted, emotions, unchecked), Agreement(texts, axes), []
         refuse_long_rows(self.model(), axes.site.question, axes.site.cue, texts)
-        agreement = Agreement(texts, axes)
+        names = [fitted.shown(name) for name in reader.index] if fitted else []
         with ExitStack() as stack:
             if out := csv and stack.enter_context(atomic(csv)):
-                out.write(texts.header(texts.new_columns([*axes.labels, "emotion"])))
-            for row, reading in read_rows(self.model(), axes, texts, self.store, unchecked):
-                agreement.add(row, reading)
-                first += [(row, reading)] * (len(first) < MAX_COLOURED and bool(row.text))
-                if out:
-                    out.write(texts.line(row, [round(reading.valence, 3), round(reading.arousal, 3), reading.emotion]))
-                elif not texts.rated:
-                    yield f"{_scores(axes, reading):<42}{row.text[:70]!r}{'...' * (len(row.text) > 70)}"
+                out.write(texts.header(texts.new_columns(reader.columns)))
+            for rows, readings in reader.batches(texts, self.store):
+                for row, reading, cells in zip(rows, readings, reader.cells(readings, 3), strict=True):
+                    agreement.add(row, reading)
+                    first += [(row, reading)] * (len(first) < MAX_COLOURED and bool(row.text))
+                    if out:
+                        out.write(texts.line(row, cells))
+                    elif not texts.rated:
+                        turn = (
+                            f"{row.cells['conversation']:>3}.{row.turn:<3}{row.cells['role']:<11}"
+                            if row.messages
+                            else ""
+                        )
+                        yield (
+                            f"{turn}{_scores(axes, names, reading):<40}  "
+                            f"{row.text[:70]!r}{'...' * (len(row.text) > 70)}"
+                        )
         if html:
-            by_token = self.plane.all_axes["tokens"]
-            tokens = colour_tokens(self.model(), by_token, [row.text for row, _ in first])
+            page = colour_rows(self.model(), self.plane.all_axes["tokens"], [row for row, _ in first], fitted, emotions)
+            unit = "1 to 9" if axes.unit == "rating" else "σ"
+            paths = {
+                f"{label.capitalize()} ({unit})": [found[at] for _, found in first]
+                for at, label in enumerate(axes.labels)
+            }
+            paths |= {
+                f"{name} (σ)": [found.probes[at] for _, found in first]
+                for at, name in enumerate(names)
+                if name in page.tokens
+            }
             write_atomically(
-                html, Coloured(tokens, by_token, [_scores(axes, found) for _, found in first]).html().encode()
+                html,
+                replace(page, titles=[_scores(axes, names, found) for _, found in first], paths=paths).html().encode(),
             )
-            yield f"Coloured {len(first):,} of {texts.count:,} texts in {html}"
+            yield f"Coloured {len(first):,} of {texts.count:,} {'turns' if texts.is_chat else 'texts'} in {html}"
         if csv:
             yield f"Wrote {texts.count:,} rows to {csv}"
         yield from agreement.lines()
-        progress.say("\n".join([*([] if unchecked else withheld(axes)), self.axes_source()]))
+        progress.say("\n".join([*reader.withheld(), *[MARK_KEY] * bool(reader.weak), self.axes_source()]))
 
 
-def _scores(axes: Axes, reading: Reading) -> str:
-    scores = (f"{label} {score:.2f}".replace("nan", "-") for label, score in zip(axes.labels, reading[:2], strict=True))
-    return "  ".join([*scores, reading.emotion])
+def _scores(axes: Axes, probes: Sequence[str], reading: Reading) -> str:
+    """Of many probes, the three highest."""
+    scores = [f"{label} {'-' if x != x else f'{x:.2f}'}" for label, x in zip(axes.labels, reading[:2], strict=True)]
+    values = list(zip(probes, reading.probes, strict=False))
+    values = sorted(values, key=lambda pair: -pair[1])[:3] if len(values) > MAX_PROBES else values
+    return "  ".join(
+        [*scores, f"{reading.emotion:<10}" if values else reading.emotion, *(f"{name} {x:+.1f}σ" for name, x in values)]
+    )

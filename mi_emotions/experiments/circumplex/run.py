@@ -82,7 +82,7 @@ def run(job: Job[CircumplexSettings]) -> Circumplex:
     shown = list(
         {s.emotion: s for s, test in zip(corpus.stories, corpus.split.mask("test"), strict=True) if test}.values()
     )[:13]
-    tokens = colour_tokens(model, axes["tokens"], [story.text for story in shown])
+    tokens = colour_tokens(model, axes["tokens"], [story.text for story in shown]).drop(columns=["turn", "role"])
     return Circumplex(
         job.record(numbers, verdicts, corpus.notes + plane.unrated_notes(emotions) + _naming_notes(emotions)),
         emotions=_emotion_table(dataset, readers, axes, planes),

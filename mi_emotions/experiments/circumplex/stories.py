@@ -114,12 +114,18 @@ def get_stories(job: Job[Any], question: str = "", cue: str = "") -> StorySet:
                 "and were dropped."
             )
     else:
-        stories = builtin.stories() if study.stories == "bundled" else study.stories
+        stories = (
+            builtin.stories()
+            if study.stories == "bundled"
+            else builtin.wide_stories()
+            if study.stories == "wide"
+            else study.stories
+        )
         for number, story in enumerate(stories, 1):
             with blaming(f"Row {number} of the stories, below any header"):
                 model.chat.prompt(story.text, None, question, cue)
         stories = [story for story in stories if story.emotion in (*names, builtin.NEUTRAL)]
-    return story_set(stories, list(builtin.TOPICS) if isinstance(study.stories, str) else (), notes)
+    return story_set(stories, list(builtin.TOPICS) if study.stories in ("bundled", "generated") else (), notes)
 
 
 def story_set(given: Sequence[Story], topics: Sequence[str] = (), notes: Sequence[str] = ()) -> StorySet:

@@ -167,7 +167,7 @@ def _rows(x: Tensor, emotions: Any, topics: Any) -> list[Story]:
 
 def _ratings(given: Any, columns: Any) -> Mapping[str, tuple[float, float]]:
     if given is None:
-        return builtin.RATINGS
+        return builtin.WIDE_RATINGS
     if not isinstance(given, Mapping):
         return inputs.read_ratings(
             expect(given, str | Path | list | tuple, "ratings", "a path or a dict"), columns, any_scale=True

@@ -21,6 +21,7 @@ def model_card(record: Record, numbers: SaeNumbers) -> str:
     sources = [
         {
             "bundled": "the model-written stories that ship with mi-emotions",
+            "wide": "the wide set of model-written stories that ships with mi-emotions",
             "generated": "stories that the model wrote",
             None: "the trainer's own stories",
         }[stories]

@@ -1,0 +1,198 @@
+"""Conversations: their tokens, their turns' readings, and their files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from architectures import ARCHITECTURES
+from conftest import cli, short_stories, wrapped
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import mi_emotions as me
+from mi_emotions.data.conversations import messages_of
+from mi_emotions.models.plain import Plain
+
+TEXTS = [
+    "The boiler broke again.",
+    "Oh no. Is there any hot water?",
+    "None, and it is snowing.",
+    "user",
+    "Thanks, it works!",
+]
+
+
+def chat(texts=TEXTS, system=None):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + turns
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@given(
+    st.lists(st.sampled_from([*TEXTS, "assistant", " 😀 naïve\n\nb ", "model"]), min_size=1, max_size=6),
+    st.sampled_from([None, "Be brief."]),
+)
+def test_ids_are_the_templates_and_each_token_knows_its_turn(family, texts, system):
+    messages, model, tokenizer = chat(texts, system), wrapped(family), wrapped(family).chat.tokenizer
+    prefill = messages[-1]["content"] * (len(texts) % 2 == 0)
+    whole = tokenizer.apply_chat_template(
+        messages[: len(messages) - bool(prefill)], add_generation_prompt=True, date_string="26 Jul 2024", tokenize=False
+    )
+    (prompt,) = model.prompts(messages)
+    assert list(prompt.ids) == tokenizer.encode(whole + prefill, add_special_tokens=False)
+    for at, message in enumerate(messages):
+        own = [token for token, turn in zip(prompt.ids, prompt.token_turns, strict=True) if turn == at]
+        assert tokenizer.decode(own).strip() == message["content"].strip()
+        assert prompt.token_roles[prompt.turns[at].start] == message["role"]
+        assert (
+            at == 0
+            or system
+            or set(prompt.ids[prompt.turns[at - 1].stop : prompt.turns[at].start]) & model.chat.controls
+        )
+
+
+def test_a_control_token_in_a_message_stays_text(model):
+    end = model.chat.tokenizer.eos_token_id
+    assert model.prompts(chat(["a <|eot_id|>", "<|eot_id|>", "c"]))[0].ids.count(end) == model.prompts(
+        chat(["a", "b", "c"])
+    )[0].ids.count(end)
+
+
+def test_a_conversation_goes_wherever_a_text_does(model):
+    one, metric = chat(TEXTS[:1]), me.valence_score(model.chat, ["glad"], ["sorry"])
+    assert_close(model.cache([one, chat()], [2])[2][0], model.cache(TEXTS[0], [2])[2][0])
+    assert_close(model.patch([one], [chat(["Hi."])], metric).effects, model.patch(TEXTS[0], "Hi.", metric).effects)
+    reply = model.generate(one, 6)[0]
+    assert "".join(model.stream(one, 6)) == reply and model.generate(chat([TEXTS[0], "Oh"]), 6)[0] != reply
+
+
+@pytest.mark.parametrize("name", ["Gemma 3", "Llama", "Qwen2.5", "Qwen3", "GPT-2"])
+@pytest.mark.parametrize("pack_rows", [1024, 60])
+def test_walking_the_turns_equals_running_each_alone(name, pack_rows):
+    model = me.load(ARCHITECTURES[name].model(), tokenizer=ARCHITECTURES[name].tokenizer())
+    model.fast.pack_rows, messages = pack_rows, messages_of(chat(TEXTS + TEXTS[::-1], "Be brief."))
+    prompts = [
+        model.chat.turn(messages[:end], "Well?", "It is") for end in range(2, len(messages) + 1)
+    ] + model.prompts("Hi.")
+    assert_close(list(model.walk(prompts, [1, 3])), list(Plain(model.lens).walk(prompts, [1, 3])), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_no_later_turn_affects_an_earlier_one(family, study):
+    model = wrapped(family)
+    axes, probes = me.circumplex(model, study).axes_at(3), me.probes(model, study)
+
+    def read(texts):
+        return me.read(model, axes, texts, probes=probes, emotions=["sad"], unchecked=True)
+
+    whole, cut = read([chat(system="Be brief.")]), read([chat(TEXTS[:end], "Be brief.") for end in range(1, 6)])
+    assert list(whole)[:8] == ["conversation", "turn", "role", "text", "valence", "arousal", "emotion", "sad"]
+    assert whole["turn"].tolist() == [1, 2, 3, 4, 5] and whole["text"].tolist() == TEXTS
+    lasts = cut.groupby("conversation").tail(1).reset_index(drop=True)
+    pd.testing.assert_frame_equal(whole.iloc[:, 1:], lasts.iloc[:, 1:], atol=1e-3)
+    assert (
+        read(chat())["sad"][0] == pytest.approx(read(TEXTS[0])["sad"][0], abs=1e-3)
+        and read(chat())["sad"][2] != read(TEXTS[2])["sad"][0]
+    )
+
+
+def test_the_work_grows_with_the_length_of_a_conversation_not_its_square(model, study):
+    axes, rows = me.circumplex(model, study).axes, []
+    with model.fast.backbone.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
+        me.read(model, axes, chat(TEXTS[:4] * 2))
+        short = sum(rows)
+        me.read(model, axes, chat(TEXTS[:4] * 20))
+    assert sum(rows) - short < 11 * short
+
+
+@pytest.mark.parametrize(
+    ("message", "problem"),
+    [
+        ({"role": "wizard", "content": "a"}, "the role is 'wizard'"),
+        ({"role": "user"}, "needs a `role` and a `content`"),
+        ({"role": "user", "content": None}, "must be text"),
+        ("a", "needs a `role`"),
+    ],
+)
+def test_a_malformed_message_is_named_by_conversation_and_turn(message, problem, finished, folders):
+    model, chats = wrapped("gemma"), [chat(), [*chat(TEXTS[:2]), message]]
+    for call in (
+        lambda: model.cache(chats),
+        lambda: me.read(model, me.Circumplex.load(finished / "circumplex").axes, chats),
+    ):
+        with pytest.raises(me.InputError, match=f"Conversation 1[:,] turn 2: .*{problem}"):
+            call()
+
+
+@pytest.fixture
+def stored(finished, folders, study_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished, "results/gemma")
+    Path("chats.jsonl").write_text(
+        "".join(
+            json.dumps({"messages": one}) + "\n" for one in (chat(system="Be brief."), chat(["</script><b>", "=1"]))
+        )
+    )
+    return "--model", folders / "gemma", "--study", study_file
+
+
+def test_json_lines_and_a_table_of_turns_give_the_same_rows(stored):
+    cli("read", "chats.jsonl", "--csv", "turns.csv", "--html", "turns.html", "--unchecked", *stored)
+    turns, page = pd.read_csv("turns.csv"), Path("turns.html").read_text()
+    assert (
+        ",".join(turns) == "conversation,turn,role,text,valence,arousal,emotion"
+        and turns["conversation"].tolist() == [0] * 5 + [1] * 2
+    )
+    assert page.count("<img") == 2 and "Turn 5, user" in page and "</script><b>" not in page
+    rows = [
+        {"Conversation": name, "Role": m["role"].title(), "Content": m["content"]}
+        for name, one in (("a", chat(system="Be brief.")), ("b", chat(["</script><b>", "=1"])))
+        for m in one
+    ]
+    pd.DataFrame(rows).to_csv("table.csv", sep=";", index=False)
+    cli("read", "table.csv", "--csv", "again.csv", "--unchecked", *stored)
+    pd.testing.assert_frame_equal(pd.read_csv("again.csv")[list(turns)], turns)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            '{"messages": []}\n{"messages": [{"role": "user", "content": 3}]}',
+            "a.jsonl, row 2, conversation 1, turn 0",
+        ),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a"}]}\n{"text": "b"}',
+            "row 2: a conversation needs `messages`",
+        ),
+        ("a.csv", "conversation,role,text\n1,user,a\n2,user,b\n1,assistant,c\n", "keep its rows together"),
+        ("a.csv", "conversation,turn,role,text\n1,1,assistant,a\n1,0,user,b\n", "out of order"),
+        (
+            "a.csv",
+            "role,content\nuser,a\nuser,b\nuser,c\n",
+            "conversation 0, turn 2: This model's chat template refuses",
+        ),
+    ],
+)
+def test_a_bad_file_of_conversations_gets_one_message(name, content, message, stored):
+    Path(name).write_text(content)
+    assert message in cli("read", name, *stored, status=2)
+
+
+def test_a_table_of_job_titles_is_no_conversation(stored):
+    Path("staff.csv").write_text("role,text\nnurse,Long shift.\n")
+    assert "'Long shift.'" in cli("read", "staff.csv", *stored)
+
+
+def test_a_transcript_may_pass_4096_tokens():
+    model = me.load(tiny.model("llama", max_position_embeddings=16384), tokenizer=tiny.tokenizer("llama"))
+    messages = chat([" ".join(story.text for story in short_stories()[at : at + 8]) for at in range(0, 152, 8)] * 2)
+    tokens = me.probes(model, stories=short_stories()).tokens(model, messages, ["sad"])
+    assert len(tokens) > 4096 and tokens["turn"].max() == 37 and torch.tensor(tokens["sad"]).isfinite().all()
