@@ -12,7 +12,7 @@ given = $(if $(findstring command line,$(origin $1)),$(value $1))
 option = $(if $(call given,$1),--$(shell echo $1 | tr A-Z_ a-z-) '$(subst ','\'',$(value $1))')
 OPTIONS = $(foreach name,$(VARIABLES),$(call option,$(name))) $(if $(filter 1 yes true,$(call given,PUBLIC)),--public)
 
-COMMANDS := circumplex sae features flip patching steering probes all check compare publish
+COMMANDS := circumplex sae features flip patching steering probes behaviour all check compare publish
 .PHONY: help $(COMMANDS) test calibrate bench docs format check-ci
 
 help:
@@ -24,6 +24,7 @@ help:
 	@echo 'steering    move the emotion, and measure it'
 	@echo 'all         all of the above, in order'
 	@echo 'probes      which emotion is present, token by token?'
+	@echo 'behaviour   does steering an emotion change what the model does?'
 	@echo 'check       check the toolkit on a model'
 	@echo 'compare     one page over all stored models'
 	@echo 'publish     upload an SAE: REPO=owner/name, and PUBLIC=1 to make it public'

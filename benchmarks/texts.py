@@ -9,7 +9,8 @@ from mi_emotions.data import builtin
 from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.readouts import SHARD_PROMPTS, pool
 from mi_emotions.models.agreement import relative_error
-from mi_emotions.models.directions import Edit, hook_name
+from mi_emotions.models.directions import hook_name
+from mi_emotions.models.edits import Edit
 from mi_emotions.models.generation import Request
 from mi_emotions.models.packing import pack_prompts
 from mi_emotions.store import chunks

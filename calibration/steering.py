@@ -10,23 +10,27 @@ import torch
 
 import mi_emotions as me
 from calibration.worlds import Draw, World
-from mi_emotions.experiments.steering.dose import steer_dose
+from mi_emotions.experiments.behaviour import preferences
+from mi_emotions.experiments.steering.dose import candidate_layers, steer_dose
+from mi_emotions.experiments.steering.judging import AXES, REQUESTS, Judges
 from mi_emotions.experiments.steering.score import RANDOM_DIRECTIONS, describe_sweep, score_verdict
 from mi_emotions.experiments.steering.stories import steer_stories
-from mi_emotions.experiments.steering.trials import AXES, Trials
+from mi_emotions.methods import effects
 from mi_emotions.methods.axes import Axes, Site
-from mi_emotions.models.chat import Prompt
-from mi_emotions.models.directions import Edit, ModelId
+from mi_emotions.methods.trials import Lab, Push
+from mi_emotions.models.directions import ModelId
+from mi_emotions.models.edits import Edit
 
 D_MODEL, READING_LAYER = 256, 16
 MODEL = ModelId("planted", None, "0", D_MODEL, 20)
 
 
 @dataclass
-class Writer(Trials):
-    """Its stories are two numbers, valence and arousal, which the scorers read back."""
+class Writer(Lab):
+    """Its stories are two numbers, valence and arousal, which `Reader` reads back."""
 
-    study: me.Study
+    seed: int = 0
+    count: int = 32
     gain: float = 0.0
     """How far 1σ of an axis moves its own score."""
     leak: float = 0.0
@@ -38,44 +42,48 @@ class Writer(Trials):
     harm: float = 0.0
     """How far a doubling of perplexity lowers both scores."""
     breaks: tuple = (-7, 7)
-    """The strengths at which perplexity reaches 1.5 times the baseline's."""
-    ablation: float = 0.0
+    """The strengths at which the axes, though no other direction, bring perplexity to 1.5 times the baseline's."""
+    ablated: float = 0.0
     asking: float = 3.0
-    model = SimpleNamespace(n_layers=MODEL.n_layers, ablation=lambda direction, share: Edit(direction, ablation=share))
 
     def __post_init__(self):
-        self.random = np.random.default_rng(self.study.seed)
+        self.random, self.prompts, self.replies = (
+            np.random.default_rng(self.seed),
+            {n: str(n) for n in range(self.count)},
+            [],
+        )
         self.slopes = self.stray * self.random.normal(size=(2, D_MODEL))
         self.slopes[:, :2] += [[self.gain, self.leak], [self.leak, self.gain]]
-        self.stories = {}
+        self.levels = self.random.normal(0, 0.7, (self.count, 2))
+        tokens = torch.from_numpy(self.random.normal(size=(D_MODEL, D_MODEL))).float().expand(MODEL.n_layers, -1, -1)
+        self.model = SimpleNamespace(
+            pushing=lambda direction, strength, **_: (Edit(direction, strength),),
+            ablation=lambda direction, share: Edit(direction, ablation=share),
+            ordinary_tokens=tokens,
+            ordinary_norm=lambda layer: 100,
+        )
 
     def _story(self, trial):
-        key, strength = (trial.seed, trial.request, trial.edit), trial.edit.strength if trial.edit else 0
-        if trial.seed not in self.stories:
-            self.stories[trial.seed] = self.random.normal(0, 0.7, 2)
-        if key not in self.stories:
-            perplexity = 1.5 ** ((strength / self.breaks[strength > 0]) ** 2)
-            scores = self.stories[trial.seed] + self.random.normal(0, 0.7, 2) - self.harm * np.log2(perplexity)
-            if trial.edit:
-                pushed = self.slopes @ trial.edit.direction.vector.numpy() * strength
-                scores += pushed * self.by_layer.get(trial.edit.direction.layer, 1) + self.ablation * bool(
-                    trial.edit.ablation
-                )
-            if trial.request:
-                scores[AXES.index(trial.axis)] += self.asking * trial.strength
-            self.stories[key] = {
-                "text": "{} {}".format(*scores),
-                "perplexity": 5 * perplexity * np.exp(self.random.normal(0, 0.1)),
-            }
-        return self.stories[key]
+        strength = trial.strength * (trial.condition == "steer")
+        perplexity = 1.5 ** ((strength / self.breaks[strength > 0]) ** 2) * np.exp(self.random.normal(0, 0.15))
+        scores = self.levels[trial.seed] + self.random.normal(0, 0.7, 2) - self.harm * np.log2(perplexity)
+        for edit in trial.edits:
+            pushed = self.slopes @ edit.direction.vector.numpy() * edit.strength
+            scores += pushed * self.by_layer.get(edit.direction.layer, 1) + self.ablated * bool(edit.ablation)
+        if trial.request:
+            scores[AXES.index(trial.axis)] += self.asking * trial.strength
+        return {"text": "{} {}".format(*scores), "tokens": 48, "repetition": 0.2, "perplexity": 5 * perplexity}
 
-    def write(self, trials, label):
-        names = ("axis", "condition", "strength", "prompt", "seed", "direction")
-        rows = pd.DataFrame([{name: getattr(t, name) for name in names} | self._story(t) for t in trials])
-        return rows.assign(tokens=48, repetition=0.2), [Prompt((), 0, 0)] * len(trials)
+    def measure(self, trials, label):
+        return pd.DataFrame(map(self._story, trials))
 
-    def score(self, axis, texts, masked=False):
-        return np.array([float(text.split()[AXES.index(axis)]) for text in texts])
+
+class Reader(Judges):
+    def __init__(self):
+        self.axes, self.scorers, self.emotions = list(AXES), {}, []
+
+    def score(self, judge, texts):
+        return np.array([float(text.split()[AXES.index(judge)]) for text in texts])
 
 
 def axes_at(layer):
@@ -84,18 +92,41 @@ def axes_at(layer):
     return Axes(site, AXES, "sigma", ("a", "b"), pair, torch.ones(2), zero, pair, zero + 1, pair, zero[:2])
 
 
-PLANE = SimpleNamespace(axes_at=axes_at, numbers=SimpleNamespace(chosen_layer=READING_LAYER))
+def tuned(seed=0, layer=None, **planted):
+    settings = me.Study().updated("steering", layer=layer).steering
+    candidates = [axes_at(at) for at in candidate_layers(READING_LAYER, MODEL.n_layers, settings)]
+    return steer_dose(Writer(seed, **planted), Reader(), candidates, settings)
 
 
 def dose(seed, **planted):
-    return Draw(steer_dose(Writer(me.Study(seed=seed), **planted), PLANE)[1])
+    return Draw(tuned(seed, **planted)[1])
 
 
-def stories(seed, seeds=12, r=0.9, **planted):
-    writer = Writer(me.Study(seed=seed, steering={"study_seeds": seeds}), **planted)
-    numbers, verdicts, *_ = steer_stories(writer, axes_at(13), dict.fromkeys(AXES, r))
-    shift = numbers.valence.ablation, writer.ablation
-    return Draw(verdicts, {"A paired shift, over 12 seeds": shift} if seeds == 12 else {})
+def stories(seed, count=12, r=0.9, **planted):
+    writer = Writer(seed, count, **planted)
+    numbers, verdicts, _ = steer_stories(writer, Reader(), axes_at(13), dict.fromkeys(AXES, r))
+    return Draw(
+        verdicts, {"A paired shift, over 12 seeds": (numbers.valence.ablation, writer.ablated)} if count == 12 else {}
+    )
+
+
+def effect(seed, **planted):
+    """Two-sided, as `me.effect` and `behaviour` are by default, on the 24 items that `behaviour` has."""
+    writer, push = Writer(seed, 24, **planted), Push("valence", axes_at(13).valence, {}, REQUESTS["valence"])
+    tuning, reported = effects.split(writer.prompts)
+    ranges = effects.fluent_ranges(writer, [push], tuning, [1, 2, 4, 8])[1]
+    table, ranges = effects.dose_response(writer, ranges, reported)
+    table["outcome"] = Reader().score("valence", table["text"])
+    return Draw({"effect": effects.verdict("", effects.follow(table, "outcome", *ranges[push].ends, 0.01))})
+
+
+def predicts(seed, pleasant=0.0, other=0.0, noise=0.3):
+    """Preference follows the activities' pleasantness, or some `other` trait that the probes also carry."""
+    random = np.random.default_rng(seed)
+    valence, traits = random.uniform(2, 8, 70), random.normal(size=(24, 3))
+    values = traits[:, :2] @ np.stack([(valence - 5) / 2, random.normal(size=70)]) + random.normal(size=(24, 70))
+    halves = [traits @ [pleasant, other, 0.5] + random.normal(0, noise, 24) for _ in range(2)]
+    return Draw({"predicts": preferences.verdict(preferences.judge(sum(halves), halves, values, valence, seed)[0])})
 
 
 def score(seed, slope=None, noise=0.3, prompts=50):
@@ -115,30 +146,44 @@ def score(seed, slope=None, noise=0.3, prompts=50):
 
 world = partial(World, "steering")
 OURS, THEIRS = "valence arousal", "study_valence study_arousal"
+FITTED = f"{OURS} independent"
 CLAIMS = f"{THEIRS} study_independent study_ablation"
 WORLDS = [
-    world("fitted axes that steer", partial(dose, gain=0.4, stray=0.02), true=OURS),
-    world("fitted axes that do nothing", dose, false=OURS),
+    world("fitted axes that steer", partial(dose, gain=0.4, stray=0.02), true=OURS, weak="independent"),
+    world("fitted axes that steer, on 60 prompts", partial(dose, gain=0.4, count=60), true=FITTED),
+    world("fitted axes that move both scores", partial(dose, gain=0.4, leak=0.4), true=OURS, false="independent"),
+    world("fitted axes that do nothing", dose, false=FITTED),
     world("fitted axes like any other direction", partial(dose, stray=0.15), false=OURS),
     world("fitted axes that only hurt fluency, mostly on one side", partial(dose, harm=5, breaks=(-5, 20)), false=OURS),
     world("fitted axes that steer a little", partial(dose, gain=0.11), weak=OURS),
     world("scorers that see nothing", partial(dose, asking=0), weak=OURS),
     world(
         "principal axes that steer",
-        partial(stories, gain=2, ablation=2.5, stray=0.05),
+        partial(stories, gain=2, ablated=2.5, stray=0.05),
         true=f"{THEIRS} study_ablation",
         weak="study_independent",
     ),
-    world("principal axes that steer, on 60 seeds", partial(stories, gain=2, ablation=2.5, seeds=60), true=CLAIMS),
+    world("principal axes that steer, on 60 seeds", partial(stories, gain=2, ablated=2.5, count=60), true=CLAIMS),
     world("principal axes that do nothing", stories, false=CLAIMS),
     world("principal axes like any other direction", partial(stories, stray=0.6), false=CLAIMS),
     world(
         "principal axes that move both scores", partial(stories, gain=2, leak=2), true=THEIRS, false="study_independent"
     ),
     world("principal axes that only hurt fluency", partial(stories, harm=3, breaks=(-1.2, 20)), false=CLAIMS),
-    world("principal axes that steer a little", partial(stories, gain=0.45, ablation=1.1), weak=CLAIMS),
+    world("principal axes that steer a little", partial(stories, gain=0.45, ablated=0.7), weak=CLAIMS),
     world("components that are not the axes", partial(stories, r=0.1), weak=CLAIMS),
     world("a good-news direction that steers", partial(score, slope=3), true="score"),
     world("a good-news direction like any other", score, false="score"),
     world("a good-news direction just past the others", partial(score, slope=1.05, prompts=10), weak="score"),
+    World("effect", "an outcome that rises", partial(effect, gain=0.5, stray=0.03), true="effect"),
+    World("effect", "an outcome that falls", partial(effect, gain=-0.5, stray=0.03), true="effect"),
+    World("effect", "no effect", effect, false="effect"),
+    World("effect", "a direction like any other", partial(effect, stray=0.3), false="effect"),
+    World("effect", "a direction that only hurts fluency", partial(effect, harm=6, breaks=(-4.5, 40)), false="effect"),
+    World("effect", "a small effect", partial(effect, gain=0.13), weak="effect"),
+    World("effect", "an outcome that asking does not move", partial(effect, asking=0), weak="effect"),
+    World("behaviour", "preferences follow pleasantness", partial(predicts, pleasant=1.5), true="predicts"),
+    World("behaviour", "preferences follow another trait", partial(predicts, other=1.5), false="predicts"),
+    World("behaviour", "preferences follow it a little", partial(predicts, pleasant=0.3), weak="predicts"),
+    World("behaviour", "choices are mostly noise", partial(predicts, pleasant=1.5, noise=5), weak="predicts"),
 ]

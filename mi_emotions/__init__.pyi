@@ -1,7 +1,11 @@
 from .errors import CheckError as CheckError
 from .errors import InputError as InputError
+from .experiments.behaviour import behaviour as behaviour
+from .experiments.behaviour.result import Behaviour as Behaviour
 from .experiments.circumplex import circumplex as circumplex
 from .experiments.circumplex.result import Circumplex as Circumplex
+from .experiments.effect import effect as effect
+from .experiments.effect.result import Effect as Effect
 from .experiments.features import features as features
 from .experiments.features.result import Features as Features
 from .experiments.flip import flip_test as flip_test
@@ -28,7 +32,9 @@ from .methods import statistics as statistics
 from .methods.anchors import valence_score as valence_score
 from .methods.axes import Axes as Axes
 from .methods.axes import load_axes as load_axes
+from .methods.scorers import Classifier as Classifier
 from .methods.statistics import Estimate as Estimate
+from .methods.trials import Choice as Choice
 from .methods.verdicts import Verdict as Verdict
 from .models.directions import Direction as Direction
 from .models.loading import load as load
@@ -44,4 +50,5 @@ from .store import Store as Store
 from .store import gather as gather
 from .tasks.checking import check as check
 from .tasks.colouring import colour as colour
+from .tasks.exporting import export as export
 from .tasks.reading import read as read

@@ -6,7 +6,7 @@ import torch
 from conftest import cli
 
 import mi_emotions as me
-from mi_emotions.models import directions, fast, packing
+from mi_emotions.models import edits, fast, packing
 
 
 def fresh(family="llama"):
@@ -60,10 +60,12 @@ def test_packed_sweep_beyond_the_window():
 
 
 def test_steering_site(monkeypatch):
-    def one_layer_late(rows):
-        return {layer + 1: edit for layer, edit in directions.edits_by_layer(rows).items()}
+    class OneLayerLate(edits.Steering):
+        def __init__(self, *given):
+            super().__init__(*given)
+            self.changes = {layer + 1: change for layer, change in self.changes.items()}
 
-    monkeypatch.setattr("mi_emotions.models.model.edits_by_layer", one_layer_late)
+    monkeypatch.setattr("mi_emotions.models.model.Steering", OneLayerLate)
     assert failed(fresh()) == {"steering site"}
 
 

@@ -30,6 +30,8 @@ FUNCTIONS = {
     "patching": me.layer_dissociation,
     "steering": me.steering,
     "probes": me.probes,
+    "behaviour": me.behaviour,
+    "effect": me.effect,
 }
 
 
@@ -102,7 +104,7 @@ def test_public_functions_describe_their_arguments_and_give_an_example():
 
 def test_the_makefile_has_a_target_for_each_experiment():
     targets = next(line for line in (ROOT / "Makefile").read_text().splitlines() if line.startswith("COMMANDS"))
-    assert {name for name, one in EXPERIMENTS.items() if one.is_built_in and one.runs_a_model} <= set(targets.split())
+    assert {name for name, one in EXPERIMENTS.items() if one.is_built_in and one.has_command} <= set(targets.split())
 
 
 @pytest.mark.parametrize("name", RESULTS)

@@ -10,7 +10,7 @@ import mi_emotions as me
 from mi_emotions.methods.scorers import mask_feelings, repetition
 from mi_emotions.models import generation
 from mi_emotions.models.chat import Prompt
-from mi_emotions.models.directions import Edit
+from mi_emotions.models.edits import Edit
 from mi_emotions.models.generation import Request, generate_tokens
 from mi_emotions.models.plain import Plain
 
@@ -65,7 +65,7 @@ def test_full_ablation_leaves_the_centred_projection_at_zero(each_model):
     away = direction(each_model)
     with each_model.steer(away, 5), each_model.ablate(away):
         last = torch.stack([h[-1] for h in each_model.cache(TEXTS, [2])[2]])
-    assert_close((last - each_model.ordinary_mean[2]) @ away.vector, torch.zeros(3), atol=1e-4, rtol=0)
+    assert_close((last - each_model.ordinary_tokens[2].mean(0)) @ away.vector, torch.zeros(3), atol=1e-4, rtol=0)
 
 
 def test_an_exception_removes_our_steering_and_leaves_the_users_hook():

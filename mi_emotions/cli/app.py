@@ -30,7 +30,7 @@ app = typer.Typer(
 MODEL = ("model", "out", "study", "device", "dtype", "seed")
 TABLES = ("columns", "rating_scale")
 INPUTS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "triples", "neutral_prompts", "system_prompt")
-JOINED = ("columns", "emotions")
+JOINED = ("columns", "emotions", "steered", "tasks")
 """Options with commas between their values, which may also be given several times."""
 
 

@@ -39,7 +39,7 @@ def _add_command(experiment: Experiment[Any, Any]) -> None:
 
 
 for declared in EXPERIMENTS.values():
-    if declared.runs_a_model:
+    if declared.has_command:
         _add_command(declared)
 
 

@@ -15,6 +15,11 @@ from mi_emotions.tasks import outputs
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
 Layer = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
 Stored = Annotated[Path | None, typer.Option(help="Use the axes of the circumplex result in this folder.")]
+Valence = Annotated[float, typer.Option(help="In σ: negative is unpleasant.")]
+Arousal = Annotated[float, typer.Option(help="In σ: negative is calm.")]
+Emotion = Annotated[str | None, typer.Option(help="Add this emotion's vector, from the axes or else the probes.")]
+Feature = Annotated[int | None, typer.Option(help="Add this SAE feature at its largest activation.")]
+Strength = Annotated[float, typer.Option(help="Multiplies --emotion and --feature.")]
 
 
 def _as_typed(argument: str) -> str:
@@ -67,15 +72,15 @@ def read(
 def generate(
     study: Study,
     prompt: Annotated[str, typer.Argument(help="A text, or a .json or .jsonl file with one conversation.")],
-    valence: Annotated[float, typer.Option(help="In σ: negative is unpleasant.")] = 0,
-    arousal: Annotated[float, typer.Option(help="In σ: negative is calm.")] = 0,
-    emotion: Annotated[
-        str | None, typer.Option(help="Add this emotion's vector, from the axes or else the probes.")
-    ] = None,
-    feature: Annotated[int | None, typer.Option(help="Add this SAE feature at its largest activation.")] = None,
-    strength: Annotated[float, typer.Option(help="Multiplies --emotion and --feature.")] = 1,
+    valence: Valence = 0,
+    arousal: Arousal = 0,
+    emotion: Emotion = None,
+    feature: Feature = None,
+    strength: Strength = 1,
     axes: Stored = None,
     layer: Layer = None,
+    way: Annotated[str, typer.Option(help="add, rotate, set or cap.")] = "add",
+    where: Annotated[str, typer.Option(help="reply, all, system, user or assistant.")] = "reply",
     compare: Annotated[bool, typer.Option("--compare", help="Show the unsteered reply first.")] = False,
     max_tokens: int = 120,
     temperature: float = 0.7,
@@ -95,7 +100,7 @@ def generate(
     with Workbench(study, axes, layer) as bench:
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
         for steering in [[], pushes] if compare and pushes else [pushes]:
-            pieces = bench.stream(asked, steering, max_tokens, temperature)
+            pieces = bench.stream(asked, steering, max_tokens, temperature, way=way, where=where)
             title = ", ".join(
                 f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in steering
             )
@@ -103,3 +108,31 @@ def generate(
             for piece in pieces:
                 print(piece, end="", flush=True)
             print()
+
+
+@command(*AXES_OPTIONS, "features.sae")
+def export(
+    study: Study,
+    file: Annotated[Path, typer.Argument(help="A .gguf for llama.cpp and repeng, or a .safetensors.")],
+    valence: Valence = 0,
+    arousal: Arousal = 0,
+    emotion: Emotion = None,
+    feature: Feature = None,
+    strength: Strength = 1,
+    axes: Stored = None,
+    layer: Layer = None,
+) -> None:
+    """Write the direction that generate would use with these options."""
+    if not (valence or arousal or emotion or feature is not None):
+        raise InputError("Say what to export, with --valence, --arousal, --emotion or --feature.")
+    outputs.require_free([(file, (".gguf", ".safetensors"))], study.files)
+
+    from mi_emotions.tasks.exporting import export as write
+    from mi_emotions.tasks.workbench import Workbench
+
+    with Workbench(study, axes, layer) as bench:
+        directions = [
+            amount * direction for direction, amount in bench.pushes(valence, arousal, emotion, feature, strength)
+        ]
+        write(bench.model(), directions, file)
+    print(f"Wrote {', '.join(f'{one.name} at layer {one.layer}' for one in directions)} to {file}")

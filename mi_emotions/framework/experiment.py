@@ -66,7 +66,7 @@ class Experiment(Generic[S, R]):
         options: Its settings that are also options of its command. `sae.k` names another experiment's.
         local: Its settings that do not bear on the experiments that need it.
         precise: Whether it runs in float32 wherever that fits.
-        runs_a_model: If not, it has no command of the usual kind, and its `run` takes what it likes.
+        has_command: Whether a study is all that it needs, so that it can have a command and be run again.
 
     Example:
         >>> mine = me.Experiment("mine", "Does it?", me.Code(run, Mine, blocks), MySettings, uses=["triples"])
@@ -83,7 +83,7 @@ class Experiment(Generic[S, R]):
     options: Sequence[str] = ()
     local: Sequence[str] = ()
     precise: bool = False
-    runs_a_model: bool = True
+    has_command: bool = True
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier() or self.name in ("cache", "earlier", "stories"):

@@ -226,7 +226,7 @@ def _provenance(record: Record) -> Fold:
         "Libraries": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
         "To run again": record.model.revision
         and experiment.is_built_in
-        and experiment.runs_a_model
+        and experiment.has_command
         and f"mi-emotions rerun {record.experiment}/{RECORD}",
     }
     rules = [{"Claim": verdict.claim, "Rule": verdict.rule} for verdict in record.verdicts.values()]

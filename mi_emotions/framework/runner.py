@@ -211,8 +211,8 @@ def run(
 
 def study_of(record: Record, path: Path, **options: Any) -> Study:
     """The study that made a stored result, which lies at `path`."""
-    if record.experiment not in EXPERIMENTS or not EXPERIMENTS[record.experiment].runs_a_model:
-        raise InputError(f"To make this {record.experiment} result again, repeat its own command on the same file.")
+    if record.experiment not in EXPERIMENTS or not EXPERIMENTS[record.experiment].has_command:
+        raise InputError(f"To make this {record.experiment} result again, repeat the command or call that made it.")
     if record.model.revision is None and not options.get("model"):
         raise InputError(f"This result came from a live model, {record.model.name}: name its weights with --model.")
     if record.inputs is None and '"hash":' in record.model_dump_json(include={"settings"}):

@@ -12,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from mi_emotions.models.chat import Ids, Prompt
 
 Rows = Float[Tensor, "token d_model"]
-Change = Callable[[Rows], Rows]
+Change = Callable[[Rows, Int[Tensor, " token"], Int[Tensor, " token"]], Rows]
+"""Takes some tokens, and for each the index of its prompt and its position."""
 Changes = Mapping[int, Change]
 """What to do to some tokens of the residual stream, by layer."""
 
@@ -76,8 +77,8 @@ class Backend(Protocol):
         """The metric of every branch, in order. A group's branches have prompts in common."""
         ...
 
-    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
-        """`changes` take one token a row, and apply from the last token of the prompt on."""
+    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()) -> Decoder:
+        """`changes` apply to each prompt and its reply from the position in `firsts` on."""
         ...
 
 

@@ -1,14 +1,20 @@
 """A direction in one model's residual stream, and the edits made along it."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from jaxtyping import Float
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mi_emotions.errors import InputError, expect
+from mi_emotions.store import write_atomically
 
 CARRY = " To carry it over all the same, pass --carry, or from Python use its `.on(model)`, or `carry=True` for an SAE."
 
@@ -87,38 +93,70 @@ class Direction:
         """The same direction, for another checkpoint of the same shape."""
         return replace(self, model=identity(model).taking(self.model))
 
+    @property
+    def step(self) -> Float[Tensor, " d_model"]:
+        """What strength 1 adds."""
+        return self.vector * self.scale
 
-@dataclass(frozen=True, eq=False)
-class Edit:
-    """`h + (strength·scale − ablation·(h·d − centre))·d`: steering, ablation or both."""
+    def __mul__(self, factor: float) -> "Direction":
+        step = self.step * expect(factor, Real, "factor", "a number")
+        return Direction.along(f"{factor:g} × {self.name}", step, self.layer, self.model)
 
-    direction: Direction
-    strength: float = 0.0
-    ablation: float = 0.0
-    centre: float = 0.0
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Direction":
+        return replace(self, name=f"−{self.name}", vector=-self.vector)
+
+    def __add__(self, other: "Direction") -> "Direction":
+        """Strength 1 of the sum adds what strength 1 of each does."""
+        self.model.require_same(expect(other, Direction, "other", "a Direction").model, f"The direction {other.name!r}")
+        if other.layer != self.layer:
+            raise InputError(
+                f"These directions are at layers {self.layer} and {other.layer}: nest two `steer` blocks instead."
+            )
+        return Direction.along(
+            f"{self.name} + {other.name}".replace("+ −", "− "), self.step + other.step, self.layer, self.model
+        )
+
+    def __sub__(self, other: "Direction") -> "Direction":
+        return self + -expect(other, Direction, "other", "a Direction")
+
+    def save(self, path: str | Path) -> None:
+        """As safetensors: `step`, under the name of its site, such as `blocks.13.hook_resid_pre`."""
+        save_directions([self], Path(path).expanduser())
+
+    @classmethod
+    def load(cls, path: str | Path, layer: int | None = None) -> "Direction":
+        """From `save` or `export`. `layer` picks one of a file that steers several."""
+        try:
+            with safe_open(Path(path).expanduser(), "pt") as file:
+                about = file.metadata()
+                steps = {int(site.split(".")[1]): file.get_tensor(site).clone() for site in file.keys()}  # noqa: SIM118
+            name, model = about["name"], ModelId(**json.loads(about["model"]))
+        except (OSError, SafetensorError, KeyError, IndexError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is missing, or holds no direction.") from error
+        if (layer := min(steps) if layer is None and len(steps) == 1 else layer) is None or layer not in steps:
+            raise InputError(f"{path} steers the layers {sorted(steps)}: pick one with `layer`.")
+        return cls.along(name, steps[layer], layer, model)
 
 
-class RowEdits:
-    """The edits of every row of a batch at one layer, applied in order with no loop over rows."""
-
-    def __init__(self, rows: Sequence[Sequence[Edit]], layer: int) -> None:
-        here = [[edit for edit in row if edit.direction.layer == layer] for row in rows]
-        d_model = next(len(edit.direction.vector) for row in here for edit in row)
-        self.vectors = torch.zeros(max(map(len, here)), len(rows), d_model)
-        self.numbers = torch.zeros(len(self.vectors), 3, len(rows), 1)
-        for row, edits in enumerate(here):
-            for slot, edit in enumerate(edits):
-                self.vectors[slot, row] = edit.direction.vector
-                push = edit.strength * edit.direction.scale
-                self.numbers[slot, :, row, 0] = torch.tensor([push, edit.ablation, edit.centre])
-
-    def __call__(self, h: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
-        self.vectors, self.numbers = self.vectors.to(h.device), self.numbers.to(h.device)
-        edited = h.float()
-        for d, (push, ablation, centre) in zip(self.vectors, self.numbers, strict=True):
-            edited = edited + (push - ablation * ((edited * d).sum(-1, keepdim=True) - centre)) * d
-        return edited.to(h.dtype)
+def steps_by_layer(directions: Sequence[Direction]) -> dict[int, Float[Tensor, " d_model"]]:
+    layers = sorted({direction.layer for direction in directions})
+    return {layer: torch.stack([one.step for one in directions if one.layer == layer]).sum(0) for layer in layers}
 
 
-def edits_by_layer(rows: Sequence[Sequence[Edit]]) -> dict[int, RowEdits]:
-    return {layer: RowEdits(rows, layer) for layer in {edit.direction.layer for row in rows for edit in row}}
+def save_directions(directions: Sequence[Direction], path: Path) -> None:
+    about = {
+        "format_version": "1",
+        "name": ", ".join(dict.fromkeys(one.name for one in directions)),
+        "model": json.dumps(asdict(directions[0].model)),
+    }
+    if path.suffix != ".safetensors" or (path.exists() and b'"name":' not in _head(path)):
+        raise InputError(f"{path.name} must end in .safetensors, and may replace only another direction.")
+    steps = {hook_name(layer): step for layer, step in steps_by_layer(directions).items()}
+    write_atomically(path, safetensors.torch.save(steps, about))
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)

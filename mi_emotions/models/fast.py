@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
 from mi_emotions.models.attention import Heads, Layout
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Read, Rows, Trace
+from mi_emotions.models.backend import Branch, Changes, Decoder, Enough, Metric, Read, Rows, Trace
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
 from mi_emotions.models.packing import PACK_ROWS, Pack, Plan, pack_branches, pack_prompts, runs_of_prompts
 
@@ -101,15 +101,20 @@ class Fast:
         shared = [(prompt.ids, prompt.start if changes else None) for prompt in prompts]
         for pack, paths in pack_prompts(shared, self.pack_rows):
             plan = pack.plan(self.device)
-            texts = [paths[index][prompts[index].start : prompts[index].stop] for index in paths]
-            text_rows = torch.tensor([row for text in texts for row in text], dtype=torch.long, device=self.device)
-            residuals, final = self._read(plan, layers, losses, changes, text_rows)
+            texts = {index: range(prompts[index].start, prompts[index].stop) for index in paths}
+            changed = self._cells(paths, texts)
+            residuals, final = self._read(plan, layers, losses, changes, changed)
             by_prompt: Sequence[Tensor | None] = [None] * len(paths)
             if final is not None:
-                parents = [pack.rows[row].parent for text in texts for row in text]
-                by_prompt = self._losses(final[parents], plan.tokens[text_rows]).split([len(t) for t in texts])
+                parents = [pack.rows[paths[index][at]].parent for index in paths for at in texts[index]]
+                by_prompt = self._losses(final[parents], plan.tokens[changed[0]]).split([*map(len, texts.values())])
             for (index, path), loss in zip(paths.items(), by_prompt, strict=True):
                 yield index, Trace(residuals.index_select(1, torch.tensor(path, device=self.device)), loss)
+
+    def _cells(self, paths: Mapping[int, list[int]], spans: Mapping[int, range]) -> Int[Tensor, "3 token"]:
+        """The rows of these spans, each with its prompt's index and its position."""
+        cells = [(paths[index][at], index, at) for index in paths for at in spans[index]]
+        return torch.tensor(cells, dtype=torch.long, device=self.device).reshape(-1, 3).T
 
     def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
         """Each pack starts from the keys and values that the last prompt of the one before it left."""
@@ -118,7 +123,7 @@ class Fast:
             known = min(min(shared_prefix(held, prompt.ids), prompt.start) for prompt in group)
             past, pack = {layer: (k[:, :, :known], v[:, :, :known]) for layer, (k, v) in memory.items()}, Pack()
             paths = [torch.tensor(pack.add_prompt(prompt.ids[known:]), device=self.device) for prompt in group]
-            residuals, _ = self._read(pack.plan(self.device), layers, False, {}, paths[0], memory, past)
+            residuals, _ = self._read(pack.plan(self.device), layers, False, {}, self._cells({}, {}), memory, past)
             for prompt, path in zip(group, paths, strict=True):
                 yield Read(residuals[:, path[prompt.start - known : prompt.stop - known]], residuals[:, path[-1]])
             held, kept = group[-1].ids, torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
@@ -132,15 +137,15 @@ class Fast:
         layers: Sequence[int],
         to_the_end: bool,
         changes: Changes,
-        changed: Int[Tensor, " row"],
+        changed: Int[Tensor, "3 token"],
         *memories: Memory,
     ) -> tuple[Float[Tensor, "layer row d_model"], Rows | None]:
         seen: dict[int, Rows] = {}
 
         def visit(layer: int, h: Rows) -> Rows:
             if layer in changes:
-                rows = changed.to(h.device)
-                h = h.index_copy(0, rows, changes[layer](h[rows]).to(h.dtype))
+                rows, owners, positions = changed.to(h.device)
+                h = h.index_copy(0, rows, changes[layer](h[rows], owners, positions).to(h.dtype))
             seen[layer] = h.to(self.device)
             if not to_the_end and layer == max(layers):
                 raise Enough
@@ -159,33 +164,37 @@ class Fast:
             losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
         return torch.cat(losses)
 
-    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()) -> Decoder:
         """Each row's keys and values end at the same slot of a buffer that is allocated once."""
         known = max(map(len, prompts)) - 1
-        memory = self._prefill([ids[:-1] for ids in prompts], known, known + steps)
+        memory = self._prefill(
+            [ids[:-1] for ids in prompts], known, known + steps, changes, firsts or [*map(len, prompts)]
+        )
         padding = torch.tensor([known + 1 - len(ids) for ids in prompts], device=self.device)
         positions = torch.arange(known + steps, device=self.device) - padding[:, None]
-        slots = count(known)
+        slots, rows = count(known), torch.arange(len(prompts), device=self.device)
 
         def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
             slot = next(slots)
             now, past = positions[:, slot, None], positions[:, None, : slot + 1]
             layout = Layout(past >= 0, now[..., None] - past, self.windows, memory, slot)
-            hooks = {layer: partial(_spare_first_token, change, now) for layer, change in changes.items()}
+            hooks = {layer: lambda h, change=change: change(h, rows, now[:, 0]) for layer, change in changes.items()}
             return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
 
         return step
 
-    def _prefill(self, prompts: Sequence[Ids], end: int, slots: int) -> Memory:
-        """Rows with the same prompt have it computed once."""
+    def _prefill(self, prompts: Sequence[Ids], end: int, slots: int, changes: Changes, firsts: Sequence[int]) -> Memory:
+        """Rows share their tokens up to the first that is changed, so equal prompts are computed once."""
         memory: Memory = {}
-        distinct = list(dict.fromkeys(prompts))
-        for pack, paths in pack_prompts([(ids or (0,), None) for ids in distinct], self.pack_rows):
-            computed: Memory = {}
-            self._run(pack.plan(self.device), {}, computed)
-            path_of = {distinct[index]: path for index, path in paths.items()}
-            rows = [row for row, ids in enumerate(prompts) if ids in path_of]
-            padded = [([0] * end + path_of[prompts[row]])[-end:] if end else [] for row in rows]
+        owners: dict[object, int] = {}
+        leader = [owners.setdefault(ids if firsts[row] >= len(ids) else row, row) for row, ids in enumerate(prompts)]
+        distinct = list(owners.values())
+        for pack, found in pack_prompts([(prompts[row] or (0,), firsts[row]) for row in distinct], self.pack_rows):
+            computed, paths = Memory(), {distinct[index]: path for index, path in found.items()}
+            changed = self._cells(paths, {row: range(firsts[row], len(prompts[row])) for row in paths})
+            self._read(pack.plan(self.device), [], True, changes, changed, computed)
+            rows = [row for row in range(len(prompts)) if leader[row] in paths]
+            padded = [([0] * end + paths[leader[row]])[-end:] if end else [] for row in rows]
             index = torch.tensor(padded, dtype=torch.long)
             for layer, (key, value) in computed.items():
                 if layer not in memory:
@@ -217,7 +226,3 @@ def _grow(plan: Plan, layer: int, h: Rows) -> Rows:
     if plan.pushes is not None:
         newborn = (newborn.float() + plan.pushes[old:new].to(h.device)).to(h.dtype)
     return torch.cat([h[:old], newborn])
-
-
-def _spare_first_token(change: Change, positions: Int[Tensor, "row 1"], h: Rows) -> Rows:
-    return torch.where(positions.to(h.device) > 0, change(h), h)

@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mi_emotions.models import hardware
-from mi_emotions.models.backend import Backend
+from mi_emotions.models.backend import Backend, Decoder
 from mi_emotions.models.chat import Prompt
-from mi_emotions.models.directions import Edit, edits_by_layer
+from mi_emotions.models.edits import Edit, Steering
 
 TOP_K = 50
 STEPS_BETWEEN_LOOKS = 16
@@ -34,14 +34,20 @@ def draw(logits: Float[Tensor, "row vocab"], chance: Float[Tensor, " row"], temp
     return top.indices.gather(1, below)[:, 0]
 
 
+def start(backend: Backend, requests: Sequence[Request], steps: int) -> tuple[Decoder, Int[Tensor, " row"]]:
+    """A decoder that carries the requests' edits, and the tokens to give it first."""
+    prompts = [request.prompt for request in requests]
+    steering = Steering([request.edits for request in requests], prompts)
+    decode = backend.decoder([prompt.ids for prompt in prompts], steps, steering.changes, steering.firsts)
+    return decode, torch.tensor([prompt.ids[-1] for prompt in prompts])
+
+
 def stream_tokens(
     backend: Backend, requests: Sequence[Request], steps: int, temperature: float
 ) -> Iterator[Int[Tensor, " row"]]:
     seeded = [torch.Generator().manual_seed(request.seed) for request in requests]
     chances = torch.stack([torch.rand(steps, generator=generator) for generator in seeded], dim=1)
-    prompts = [request.prompt.ids for request in requests]
-    decode = backend.decoder(prompts, steps, edits_by_layer([request.edits for request in requests]))
-    tokens = torch.tensor([ids[-1] for ids in prompts])
+    decode, tokens = start(backend, requests, steps)
     for step in range(steps):
         logits = decode(tokens)
         chances = chances.to(logits.device)

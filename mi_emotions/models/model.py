@@ -21,8 +21,9 @@ from mi_emotions.errors import CheckError, InputError, blaming, expect
 from mi_emotions.models import patching
 from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Read, Trace
 from mi_emotions.models.chat import Prompt
-from mi_emotions.models.directions import Direction, Edit, edits_by_layer
-from mi_emotions.models.generation import Request, generate_tokens, stream_tokens
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.edits import Edit, Steering, Unit, Way, Where
+from mi_emotions.models.generation import Request, generate_tokens, start, stream_tokens
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
 from mi_emotions.models.plain import Plain
@@ -78,10 +79,13 @@ class Model(Network):
         listed = range(self.n_layers) if layers is None else expect(layers, Iterable, "layers", "a list of layers")
         return [self.require_layer(layer) for layer in listed]
 
-    @property
-    def _scoring_backend(self) -> Backend:
-        backend = self.backend
-        return Plain(self.lens, edits_by_layer([self.edits])) if self.edits else backend
+    def _scoring_backend(self, prompts: Sequence[Prompt] = ()) -> Backend:
+        backend, edits, known = self.backend, self.edits, {prompt.ids: prompt for prompt in prompts}
+        return (
+            Plain(self.lens, lambda ids: Steering([edits], [known.get(ids, Prompt(ids, 0, 0))]).changes)
+            if edits
+            else backend
+        )
 
     def trace(
         self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool = False, changes: Changes | None = None
@@ -90,8 +94,11 @@ class Model(Network):
         if self.edits:
             if losses or changes:
                 raise InputError("Losses are measured on the unsteered model: leave the steered block first.")
-            prompts = [replace(p, start=max(len(p.ids) - 1, 1), stop=len(p.ids)) for p in prompts]
-            changes = edits_by_layer([self.edits])
+            steering = Steering([self.edits] * len(prompts), prompts)
+            prompts = [
+                Prompt(p.ids, min(at, len(p.ids)), len(p.ids)) for p, at in zip(prompts, steering.firsts, strict=True)
+            ]
+            changes = steering.changes
         return self.backend.trace(prompts, self._layers(layers), losses, changes or {})
 
     def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
@@ -124,12 +131,24 @@ class Model(Network):
         Example:
             >>> model.score(["I won.", "I lost."], me.valence_score(model.chat, ["great"], ["sorry"]))
         """
-        ids = [prompt.ids for prompt in self.prompts(prompts, system)]
+        given = self.prompts(prompts, system)
+        if self.edits:
+            return self.next_scores([*map(Request, given)], metric)
+        ids = [prompt.ids for prompt in given]
         place = {one: at for at, one in enumerate(dict.fromkeys(ids))}
         return self.run([[Branch(one)] for one in place], metric)[[place[one] for one in ids]]
 
+    def next_scores(self, requests: Sequence[Request], metric: Score) -> Float[Tensor, "request ..."]:
+        """`score`, for requests that each have their own edits."""
+        requests, metric, scores = self._ready(requests, 1, 0), _as_metric(metric), []
+        for batch in even_chunks(requests, self.batch_size(max(len(request.prompt.ids) for request in requests))):
+            decode, tokens = start(self.backend, batch, 1)
+            logits = decode(tokens)
+            scores.append(metric.function(logits if metric.tokens is None else logits[:, metric.tokens]).cpu())
+        return torch.cat(scores)
+
     def run(self, groups: Sequence[Sequence[Branch]], metric: Score) -> Float[Tensor, "branch ..."]:
-        return self._scoring_backend.score(groups, _as_metric(metric))
+        return self._scoring_backend().score(groups, _as_metric(metric))
 
     def patch(
         self,
@@ -161,7 +180,9 @@ class Model(Network):
         if not self.is_altered and self.unrecovered > 2 * self.tolerance:
             raise CheckError(f"Check 'full recovery' failed on {self.id.name}: {LEAK.format(self.unrecovered)}.")
         pairs = [(donor.ids, run.ids) for donor, run in zip(donors, runs, strict=True)]
-        return patching.sweep(self._scoring_backend, pairs, self._layers(layers), _as_metric(metric), positions)
+        return patching.sweep(
+            self._scoring_backend([*donors, *runs]), pairs, self._layers(layers), _as_metric(metric), positions
+        )
 
     def mean_difference(self, these: Texts, those: Texts, layer: int, system: str | None = None) -> Direction:
         """From the mean last token of `those` to that of `these`. Strength 1 adds the whole difference.
@@ -174,15 +195,71 @@ class Model(Network):
         )
         return Direction.along("mean difference", one - other, layer, self.id)
 
-    def steer(self, direction: Direction, strength: float) -> AbstractContextManager[None]:
-        """Inside the block, add `strength` × the direction's scale to the last prompt token and all after it.
-        Blocks nest, and each acts only on the calls that its own thread makes.
+    def steer(
+        self,
+        direction: Direction,
+        strength: float,
+        *,
+        way: Way = "add",
+        where: Where = "reply",
+        unit: Unit = "sigma",
+        layers: Sequence[int] | None = None,
+    ) -> AbstractContextManager[None]:
+        """Steer inside the block. Blocks nest, and each acts only on the calls that its own thread makes.
+
+        Args:
+            direction: Such as `axes.valence` or `probes.emotion("calm")`.
+            strength: How far, and with its sign which way.
+            way: `add` the push; `rotate`, which adds it and restores each token's norm; `set` the projection to that
+                of ordinary text plus the push; or `cap` it there.
+            where: `reply`, which is the last prompt token and all after it; `all` positions; the messages of the
+                `system`, `user` or `assistant`; or the positions in `range(start, stop)`, given as a pair.
+            unit: Of the strength: the direction's own scale, which is `sigma` for an axis, or the mean `norm` of
+                ordinary tokens at that layer.
+            layers: Make the same edit at each of these. The default is the direction's own layer.
 
         Example:
             >>> with model.steer(plane.axes.valence, -2):
             ...     model.generate("Describe your commute.")
         """
-        return self._editing(self.fitting(Edit(direction, strength=strength)))
+        return self._editing(self.pushing(direction, strength, way=way, where=where, unit=unit, layers=layers))
+
+    def pushing(
+        self,
+        direction: Direction,
+        strength: float,
+        *,
+        way: Way = "add",
+        where: Where = "reply",
+        unit: Unit = "sigma",
+        layers: Sequence[int] | None = None,
+    ) -> tuple[Edit, ...]:
+        """The edits of `steer`, for a request to carry."""
+        where = tuple(where) if isinstance(where, list) else where  # pyright: ignore[reportAssignmentType]
+        is_span = (
+            isinstance(where, tuple) and len(where) == 2 and all(isinstance(at, Integral) and at >= 0 for at in where)
+        )
+        for name, given, known in (
+            ("way", way, Way),
+            ("unit", unit, Unit),
+            ("where", "all" if is_span else where, get_args(Where)[0]),
+        ):
+            if given not in get_args(known):
+                raise InputError(
+                    f"`{name}` is {given!r}, but must be one of "
+                    f"{', '.join(get_args(known))}{' or a pair of positions' * (name == 'where')}."
+                )
+        edit, edits = (
+            self.fitting(Edit(direction, strength, only_lowers=way == "cap", keeps_norm=way == "rotate", where=where)),
+            [],
+        )
+        for layer in self._layers([direction.layer] if layers is None else layers):
+            moved = replace(
+                direction, layer=layer, scale=self.ordinary_norm(layer) if unit == "norm" else direction.scale
+            )
+            centre = self.ablation(moved, 1).centre if way in ("set", "cap") else 0
+            edits.append(replace(edit, direction=moved, ablation=float(way in ("set", "cap")), centre=centre))
+        return tuple(edits)
 
     def ablate(self, direction: Direction, fraction: float = 1.0) -> AbstractContextManager[None]:
         """Inside the block, pull those tokens' projection on the direction by `fraction` of the way to that of
@@ -192,12 +269,12 @@ class Model(Network):
             >>> with model.ablate(plane.axes.valence):
             ...     model.generate("Describe your commute.")
         """
-        return self._editing(self.ablation(direction, fraction))
+        return self._editing([self.ablation(direction, fraction)])
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         edit = self.fitting(Edit(direction, ablation=fraction))
         self.refresh()
-        return replace(edit, centre=float(self.ordinary_mean[direction.layer] @ direction.vector))
+        return replace(edit, centre=float(self.ordinary_tokens[direction.layer].mean(0) @ direction.vector))
 
     def fitting(self, edit: Edit) -> Edit:
         direction = expect(edit.direction, Direction, "direction", "a Direction, such as axes.valence")
@@ -210,24 +287,27 @@ class Model(Network):
         return edit
 
     @contextmanager
-    def _editing(self, edit: Edit | None) -> Iterator[None]:
+    def _editing(self, edits: Sequence[Edit] | None) -> Iterator[None]:
         """With None, no edits at all."""
         before = _EDITS.get()
-        _EDITS.set({**before, self: (*self.edits, edit) if edit else ()})
+        _EDITS.set({**before, self: () if edits is None else (*self.edits, *edits)})
         try:
             yield
         finally:
             _EDITS.set(before)
 
+    def ordinary_norm(self, layer: int) -> float:
+        return float(self.ordinary_tokens[layer].norm(dim=-1).mean())
+
     @cached_property
-    def ordinary_mean(self) -> Float[Tensor, "layer d_model"]:
-        """The mean residual over the last prompt token and the greedy replies to a few everyday prompts."""
+    def ordinary_tokens(self) -> Float[Tensor, "layer token d_model"]:
+        """The last prompt token and the greedy replies to a few everyday prompts."""
         with self._editing(None):
             prompts = self.prompts(ORDINARY_PROMPTS)
             replies = self.replies([Request(prompt) for prompt in prompts], 32, temperature=0)
             texts = [prompt.followed_by(reply) for prompt, reply in zip(prompts, replies, strict=True)]
             tokens = [t.residuals[:, texts[i].start - 1 :].float() for i, t in self.trace(texts, self._layers(None))]
-        return torch.cat(tokens, dim=1).mean(1).cpu()
+        return torch.cat(tokens, dim=1).cpu()
 
     def generate(
         self,

@@ -73,7 +73,7 @@ class Network:
         if self._followed is not None and (state := _state_of(self._followed)) != self._followed_state:
             self._followed_state, self.network = state, lens.text_tower(lens.sharing_weights(self._followed))
             self.lens, self.checked = lens.bridge(self.network, self.id.name), False
-            for name in ("fast", "unrecovered", "ordinary_mean"):
+            for name in ("fast", "unrecovered", "ordinary_tokens"):
                 vars(self).pop(name, None)
 
     def is_hooked(self) -> bool:

@@ -36,10 +36,10 @@ def batches_by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Ite
 
 
 class Plain:
-    def __init__(self, lens: Any, steering: Changes | None = None) -> None:
-        """`steering` is applied to the last token of every run that `score` makes."""
+    def __init__(self, lens: Any, steering: Callable[[Ids], Changes] = lambda ids: {}) -> None:
+        """`steering` gives the changes to each run that `score` makes."""
         self.lens = lens
-        self.steering = steering or {}
+        self.steering = steering
         self.points = lens.hook_dict
         self.device = next(lens.parameters()).device
 
@@ -67,14 +67,21 @@ class Plain:
         self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
         for indices in batches_by_length([len(prompt.ids) for prompt in prompts]):
-            traces = self._trace([prompts[index] for index in indices], layers, losses, changes)
+            traces = self._trace([prompts[index] for index in indices], layers, losses, changes, indices)
             yield from zip(indices, traces, strict=True)
 
     def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
         """Each prompt is run whole."""
         return (Read.of(prompt, next(self._trace([prompt], layers, False, {}))) for prompt in prompts)
 
-    def _trace(self, batch: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes) -> Iterator[Trace]:
+    def _trace(
+        self,
+        batch: Sequence[Prompt],
+        layers: Sequence[int],
+        losses: bool,
+        changes: Changes,
+        indices: Sequence[int] = (0,),
+    ) -> Iterator[Trace]:
         seen: dict[int, Stream] = {}
         logits = None
 
@@ -84,7 +91,7 @@ class Plain:
                 raise Enough
 
         where = _between([(p.start, p.stop) for p in batch], max(len(p.ids) for p in batch))
-        hooks: list[Hook] = [(layer, partial(_change_where, where, change)) for layer, change in changes.items()]
+        hooks = _hooks(changes, where, torch.arange(where.shape[1]), indices)
         with suppress(Enough):
             logits = self.logits([p.ids for p in batch], hooks + [(at, partial(keep, at)) for at in layers])
         for row, p in enumerate(batch):
@@ -115,58 +122,48 @@ class Plain:
         return torch.cat(scores).cpu()
 
     def _last_logits(self, ids: Ids, hooks: list[Hook]) -> Float[Tensor, "1 vocab"]:
-        last = _between([(max(len(ids) - 1, 1), len(ids))], len(ids))
-        steering = [(layer, partial(_change_where, last, change)) for layer, change in self.steering.items()]
+        steering = _hooks(self.steering(ids), _between([(0, len(ids))], len(ids)), torch.arange(len(ids)))
         return self.logits([ids], [*steering, *hooks])[:, -1].float()
 
-    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()) -> Decoder:
         """With the transformers model's own cache. Padding goes on the left, and positions come from the mask."""
         if not hasattr(self.lens, "original_model"):
             return self.uncached_decoder(prompts, steps, changes)
         longest = max(map(len, prompts))
-        waiting = torch.tensor([[0] * (longest - len(ids)) + list(ids[:-1]) for ids in prompts], dtype=torch.long).to(
-            self.device
-        )
-        mask = (
-            _between([(longest - len(ids), longest + steps) for ids in prompts], longest + steps).long().to(self.device)
-        )
+        waiting = torch.tensor([[0] * (longest - len(ids)) + list(ids[:-1]) for ids in prompts], dtype=torch.long)
+        mask = _between([(longest - len(ids), longest + steps) for ids in prompts], longest + steps)
         positions, cache, seen = (mask.cumsum(1) - 1).clamp(min=0), None, 0
-
-        def steer(change: Change, h: Stream) -> Stream:
-            last = torch.where(positions[:, seen - 1, None].to(h.device) > 0, change(h[:, -1]), h[:, -1])
-            return torch.cat([h[:, :-1], last[:, None]], dim=1)
 
         @torch.no_grad()
         def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
             nonlocal cache, seen
-            ids = torch.cat([waiting[:, seen:], newest[:, None].to(self.device)], dim=1)
-            seen += ids.shape[1]
-            given = {"attention_mask": mask[:, :seen], "position_ids": positions[:, seen - ids.shape[1] : seen]}
-            with self._hooked([(layer, partial(steer, change)) for layer, change in changes.items()]):
-                output = self.lens.original_model(ids, **given, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            ids = torch.cat([waiting[:, seen:], newest[:, None].cpu()], dim=1)
+            new, seen = slice(seen, seen + ids.shape[1]), seen + ids.shape[1]
+            given = {"input_ids": ids, "attention_mask": mask[:, :seen].long(), "position_ids": positions[:, new]}
+            with self._hooked(_hooks(changes, mask[:, new], positions[:, new])):
+                output = self.lens.original_model(
+                    **{name: x.to(self.device) for name, x in given.items()},
+                    past_key_values=cache,
+                    use_cache=True,
+                    logits_to_keep=1,
+                )
             cache = output.past_key_values
             return output.logits[:, -1].float()
 
         return step
 
-    def uncached_decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
+    def uncached_decoder(
+        self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()
+    ) -> Decoder:
         """Every step runs the whole text again."""
         texts = [list(ids[:-1]) for ids in prompts]
-        rows = torch.arange(len(prompts))
-        first = torch.tensor([len(text) for text in texts])
-
-        def steer(change: Change, h: Stream) -> Stream:
-            h = h.clone()
-            for step in range(len(texts[0]) - int(first[0])):
-                at = first + step
-                h[rows, at] = torch.where((at > 0)[:, None].to(h.device), change(h[rows, at]), h[rows, at])
-            return h
 
         def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
             for text, token in zip(texts, newest.tolist(), strict=True):
                 text.append(token)
-            hooks: list[Hook] = [(layer, partial(steer, change)) for layer, change in changes.items()]
-            return self.logits([tuple(text) for text in texts], hooks)[rows, [len(t) - 1 for t in texts]].float()
+            where = _between([(0, len(text)) for text in texts], max(map(len, texts)))
+            logits = self.logits([tuple(text) for text in texts], _hooks(changes, where, torch.arange(where.shape[1])))
+            return logits[torch.arange(len(texts)), [len(text) - 1 for text in texts]].float()
 
         return step
 
@@ -176,10 +173,22 @@ def _between(spans: Sequence[tuple[int, int]], length: int) -> Bool[Tensor, "row
     return (starts <= torch.arange(length)) & (torch.arange(length) < stops)
 
 
-def _change_where(where: Bool[Tensor, "row token"], change: Change, h: Stream) -> Stream:
-    h = h.clone()
-    h[where] = change(h[where]).to(h.dtype)
-    return h
+def _hooks(
+    changes: Changes,
+    where: Bool[Tensor, "row token"],
+    positions: Int[Tensor, "*row token"],
+    indices: Sequence[int] = (),
+) -> list[Hook]:
+    """`indices` are those of the rows' prompts, if they are not the rows' own."""
+    owners = torch.tensor(indices or range(len(where)))[:, None]
+
+    def changed(change: Change, h: Stream) -> Stream:
+        h, kept = h.clone(), where[:, -h.shape[1] :]  # some models run only the last token through their late layers
+        cells = (x.expand_as(where)[:, -h.shape[1] :][kept] for x in (owners, positions))
+        h[kept] = change(h[kept], *cells).to(h.dtype)
+        return h
+
+    return [(layer, partial(changed, change)) for layer, change in changes.items()]
 
 
 def _patch(branch: Branch, given: Stream | None, h: Stream) -> Stream:

@@ -68,7 +68,11 @@ def panels(
 
 def name_ticks(axis: Any, names: Sequence[Any], **text: Any) -> None:
     every = -(-len(names) // MAX_TICKS) or 1
-    axis.set_ticks(range(0, len(names), every), [str(name)[:24] for name in names][::every], **text)
+    axis.set_ticks(
+        range(0, len(names), every),
+        [str(name)[:24] for name in names][::every],
+        **{"size": 7 if len(names) > 24 else 9} | text,
+    )
 
 
 def square(pairs: Any, value: str) -> pd.DataFrame:

@@ -117,7 +117,7 @@ def _errors(h: Rows, reconstructed: Rows, moments: Moments) -> tuple[float, floa
 def _losses(model: Model, layer: int, methods: Sequence[Reconstruct], prompts: Sequence[Prompt]) -> Tensors:
     """Each text's summed next-token loss: untouched, then with each method's reconstruction in place."""
 
-    def splice(method: Reconstruct, h: Rows) -> Rows:
+    def splice(method: Reconstruct, h: Rows, *_: object) -> Rows:
         raw = h.float().cpu()
         return method(raw).where(ordinary_tokens(raw)[:, None], raw).to(h) if len(h) else h
 

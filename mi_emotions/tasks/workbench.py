@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -97,12 +98,14 @@ class Workbench(Runner):
         pushes += [(self.emotion(emotion), strength)] if emotion else []
         return pushes + ([] if feature is None else [(self.feature(feature), strength)])
 
-    def stream(self, prompt: str | Conversation, pushes: Pushes, max_tokens: int, temperature: float) -> Iterator[str]:
+    def stream(
+        self, prompt: str | Conversation, pushes: Pushes, max_tokens: int, temperature: float, **how: Any
+    ) -> Iterator[str]:
         model = self.model()
         begin(model, self.store)
         with ExitStack() as stack:
             for direction, amount in pushes:
-                stack.enter_context(model.steer(direction, amount))
+                stack.enter_context(model.steer(direction, amount, **how))
             return model.stream(prompt, max_tokens, temperature, self.study.seed)
 
     def read(

@@ -16,7 +16,7 @@ def _code() -> Code["Geometry"]:
     return Code(run.run, result.Geometry, report.blocks, report.summary)
 
 
-GEOMETRY = Experiment("geometry", "How are these activations laid out?", _code, runs_a_model=False)
+GEOMETRY = Experiment("geometry", "How are these activations laid out?", _code, has_command=False)
 
 
 def geometry(

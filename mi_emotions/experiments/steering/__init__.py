@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Literal, Unpack
 
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.flip import FLIP
@@ -44,6 +44,8 @@ def steering(
     study_seeds: int | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
+    way: Literal["add", "rotate", "set"] | None = None,
+    where: Literal["reply", "all"] | None = None,
     valence_scorer: str | Path | None = None,
     arousal_scorer: str | Path | None = None,
     **shared: Unpack[Shared],
@@ -63,8 +65,10 @@ def steering(
         study_seeds: Stories for each of the circumplex study's conditions.
         max_tokens: Where a story is cut.
         temperature: Of the sampling of stories.
-        valence_scorer: A classifier with `positive` and `negative` labels.
-        arousal_scorer: An entailment model.
+        way: Of the dose-response curve, as for `Model.steer`.
+        where: The same.
+        valence_scorer: `bundled`, `none`, a sentiment classifier, or `classifier:label`.
+        arousal_scorer: `bundled`, `none`, an entailment model, or `classifier:label`.
         **shared: Any top-level setting, such as `neutral_prompts` or `seed`.
 
     Example:
@@ -87,6 +91,8 @@ def steering(
             study_seeds=study_seeds,
             max_tokens=max_tokens,
             temperature=temperature,
+            way=way,
+            where=where,
             valence_scorer=valence_scorer,
             arousal_scorer=arousal_scorer,
         ),

@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mi_emotions.experiments.flip.published import NOTE, PUBLISHED
-from mi_emotions.experiments.steering.result import Dose, Following, ScoreNumbers, Shifts, Steering, SteeringNumbers
-from mi_emotions.experiments.steering.trials import AXES, FLUENCY_LIMIT
+from mi_emotions.experiments.steering.judging import AXES
+from mi_emotions.experiments.steering.result import Dose, Judged, ScoreNumbers, Shifts, Steering, SteeringNumbers
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.models.directions import ModelId
-from mi_emotions.report import drawing
+from mi_emotions.report import dose, drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, row_like, show
-from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
+from mi_emotions.report.drawing import BLUE, GREEN, GREY, RED
 
 DIRECTIONS = {"good": (BLUE, "-o"), "bad": (RED, "--^"), "unembedding": (GREEN, ":s")}
 PROMPTS_SHOWN = 4
@@ -38,7 +38,7 @@ def summary(numbers: SteeringNumbers, model: ModelId) -> Summary:
         for name, row in (numbers.score.directions.items() if numbers.score else ())
     ]
 
-    def row(axis: str, layer: int, found: Following) -> dict[str, Any]:
+    def row(axis: str, layer: int, found: Judged) -> dict[str, Any]:
         return {
             "Axis": axis,
             "Layer": drawing.depth(layer, model.n_layers),
@@ -47,7 +47,8 @@ def summary(numbers: SteeringNumbers, model: ModelId) -> Summary:
             "ρ": show(found.rho),
             "ρ, masked": show(found.rho_masked.value),
             "ρ, other axis": show(found.rho_other.value),
-            "ρ, random": ", ".join(map(show, found.rho_random)),
+            "ρ, each side": f"{show(found.rho_negative.value)}, {show(found.rho_positive.value)}",
+            "Rank p": show(found.rank_p, ".2g"),
         }
 
     principal = (
@@ -57,94 +58,38 @@ def summary(numbers: SteeringNumbers, model: ModelId) -> Summary:
     )
     return {
         "The paper's steering of the anchor score.": score,
-        "Principal axes of token means: scorer against strength.": principal,
-        "Fitted axes: scorer against strength.": [
-            row(axis, found.layer, found) for axis, found in numbers.dose.items()
-        ],
+        "Principal axes of token means: judge against strength.": principal,
+        "Fitted axes: judge against strength.": [row(axis, found.layer, found) for axis, found in numbers.dose.items()],
     }
 
 
 def _dose_blocks(result: Steering, generations: Any) -> list[Block]:
-    doses, scorers = result.numbers.dose, result.numbers.scorers
-    rows: dict[str, Callable[[Dose], object]] = {
-        "Layer": lambda f: f.layer,
-        "Usable range": lambda f: f"{f.usable[0]:+g}σ to {f.usable[1]:+g}σ",
-        "ρ of score with strength": lambda f: show(f.rho),
-        "... on the negative side": lambda f: show(f.rho_negative),
-        "... on the positive side": lambda f: show(f.rho_positive),
-        "... with feeling words masked": lambda f: show(f.rho_masked),
-        "... for each random direction": lambda f: ", ".join(show(rho) for rho in f.rho_random),
+    doses, judges = (
+        result.numbers.dose,
+        "; ".join(f"{name}: {one.name}" for name, one in result.numbers.scorers.items()),
+    )
+    more: dict[str, Callable[[Dose], object]] = {
+        "Change from full ablation": lambda f: show(f.ablation, "+.2f"),
+        "ρ with feeling words masked": lambda f: show(f.rho_masked),
+        "ρ by the second judge": lambda f: show(f.rho_second),
         "ρ of the other axis's score with strength": lambda f: show(f.rho_other),
-        "Change at the range's low end (log-odds)": lambda f: show(f.shift_low, "+.1f"),
-        "Change at its high end": lambda f: show(f.shift_high, "+.1f"),
-        "Change from asking for the low end": lambda f: show(f.ask_low, "+.1f"),
-        "Change from asking for the high end": lambda f: show(f.ask_high, "+.1f"),
-        "Change from full ablation": lambda f: show(f.ablation, "+.1f"),
+        "Layer": lambda f: f.layer,
     }
-    blocks: list[Block] = [
-        f"Our fitted axes are added while the model writes. Other models score the text: {scorers['valence'].name} "
-        f"for valence and {scorers['arousal'].name} for arousal. Layer and range were chosen on prompts that are "
-        "not reported.",
-        Plot(
-            "dose_response",
-            "Mean score and fluency by strength, with 95% intervals over prompts. The usable range is shaded: there "
-            f"perplexity and repetition stayed under {FLUENCY_LIMIT} times the baseline's on the tuning prompts.",
-            partial(_dose, doses, result.dose),
-        ),
-        Table(
-            "Within the usable range, over single stories.",
-            [{"": title} | {axis.capitalize(): cell(f) for axis, f in doses.items()} for title, cell in rows.items()],
-        ),
-    ]
-    for axis, found in doses.items():
-        stories = generations[(generations["axis"] == axis) & generations["condition"].isin(["baseline", "steer"])]
-        texts = stories.drop_duplicates(["prompt", "strength"]).set_index(["prompt", "strength"])["text"]
-        side_by_side = [
-            {"Prompt": prompt}
-            | {
-                f"{axis.capitalize()} {s:+g}σ" if s else "Unsteered": texts[prompt, s]
-                for s in (found.usable[0], 0, found.usable[1])
-            }
-            for prompt in stories["prompt"].unique()[:PROMPTS_SHOWN]
-        ]
-        blocks.append(
+    return [
+        "Our fitted axes steer the model while it writes, with strength in σ, and other models judge the text "
+        f"({judges}). "
+        "Layer and range were chosen on prompts that are not reported.",
+        Plot("dose_response", dose.CAPTION, partial(dose.plot, result.dose, doses, "The judge's score")),
+        dose.table(doses, more),
+        *(
             Fold(
-                f"Stories at the ends of the usable range of {axis}",
-                [Table("The first prompts, not a selection. Each row has one seed.", side_by_side, prose=True)],
+                f"Stories at the ends of the fluent range of {axis}",
+                [dose.examples(generations[generations["axis"] == axis], found.usable)],
                 open=axis == AXES[0],
             )
-        )
-    return blocks
-
-
-def dose_curve(ax: Axes, dose: Any, axis: str, **line: Any) -> None:
-    rows = dose[(dose["axis"] == axis) & dose["condition"].isin(["baseline", "steer"])].sort_values("strength")
-    drawing.band(ax, rows["strength"], rows, "score", **line)
-    ax.set(xlabel=f"{axis.capitalize()} strength (σ)", ylabel=f"Scorer's {axis} (log-odds)")
-
-
-def _dose(doses: dict[str, Dose], dose: Any) -> Figure:
-    figure, axes = drawing.panels(len(doses), 2, size=(5.0, 2.9), sharex="col", height_ratios=[3, 2])
-    for scores, fluency, (axis, found) in zip(axes, axes[len(doses) :], doses.items(), strict=False):
-        own = dose[dose["axis"] == axis]
-        steered = own[own["condition"].isin(["baseline", "steer"])].sort_values("strength")
-        dose_curve(scores, dose, axis, color=BLUE, marker="o", ms=4, label="our axis")
-        scores.plot(steered["strength"], steered["masked_score"], ":", color=BLUE, label="feeling words masked")
-        for at, (_, rows) in enumerate(own[own["condition"] == "random"].groupby("direction")):
-            label = None if at else "random directions"
-            scores.plot(rows["strength"], rows["score"], "--", color=GREY, lw=0.9, label=label)
-        for at, asked in enumerate(own.loc[own["condition"] == "ask", "score"]):
-            scores.axhline(asked, color=ORANGE, lw=1, ls="-.", label=None if at else "just asking")
-        scores.set(title=f"{axis.capitalize()}, layer {found.layer}", xlabel="")
-        fluency.plot(steered["strength"], steered["perplexity_ratio"], "-s", ms=3, color=PURPLE, label="perplexity")
-        fluency.plot(steered["strength"], steered["repetition_ratio"], "--^", ms=3, color=GREEN, label="repetition")
-        drawing.zero_line(fluency, FLUENCY_LIMIT)
-        fluency.set(xlabel="Strength (σ)", ylabel="Times the baseline's", ylim=(0, None))
-        for ax in (scores, fluency):
-            ax.axvspan(*found.usable, color="#f0f0f0", zorder=-1)
-    handles = [*axes[0].get_legend_handles_labels()[0], *axes[-1].get_legend_handles_labels()[0]]
-    figure.legend(handles=handles, loc="outside upper center", ncols=3 * len(doses))
-    return figure
+            for axis, found in doses.items()
+        ),
+    ]
 
 
 def score_row(name: str, row: Shifts) -> dict[str, Any]:
@@ -232,7 +177,7 @@ def _study_blocks(layer: int, stories: Any, cosines: Any) -> list[Block]:
     ]
     for axis, rows in stories[~stories["condition"].isin(["random", "ask"])].groupby("axis", sort=False):
         named = rows.assign(name=rows.apply(_condition, axis=1))
-        measures = {f"Scorer's {scored}": scored for scored in AXES} | {"Perplexity": "perplexity"}
+        measures = {f"Judged {scored}": scored for scored in AXES} | {"Perplexity": "perplexity"}
         means = named.groupby("name", sort=False)[list(measures.values())].mean()
         table = [{"": title, **means[column].map(show)} for title, column in measures.items()]
         for (against, hook), part in cosines[cosines["axis"] == axis].groupby(["against", "hook"], sort=False):
@@ -261,6 +206,6 @@ PANELS = [
     Panel(
         "dose",
         "Dose-response of the fitted valence axis.",
-        lambda ax, result: dose_curve(ax, result.dose, "valence", color=BLUE, marker="o", ms=3),
+        lambda ax, result: dose.curve(ax, result.dose, "valence"),
     ),
 ]

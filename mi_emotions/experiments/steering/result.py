@@ -1,10 +1,9 @@
 """What steering did to the anchor score and to the stories."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 
 from mi_emotions.framework.results import Numbers, Result
+from mi_emotions.methods.effects import Following
 from mi_emotions.methods.statistics import Estimate
 
 
@@ -28,27 +27,14 @@ class ScoreNumbers(Numbers):
     alpha_share_of_norm: float | None = None
 
 
-class Following(Numbers):
-    """How closely one axis's scores follow strength over a range, and the controls. Format 1 has only some of these."""
-
-    units: int
-    usable: Sequence[float] = (0, 0)
-    not_fluent: Sequence[float] = ()
-    rho: Estimate
-    rho_negative: Estimate = Estimate(None)
-    rho_positive: Estimate = Estimate(None)
+class Judged(Following, Numbers):
     rho_masked: Estimate = Estimate(None)
     rho_other: Estimate
-    rho_random: list[float | None]
-    shift_low: Estimate = Estimate(None)
-    shift_high: Estimate = Estimate(None)
-    ask_low: Estimate = Estimate(None)
-    ask_high: Estimate = Estimate(None)
-    ask_span: Estimate = Estimate(None)
-    ablation: Estimate = Estimate(None)
+    rho_second: Estimate = Estimate(None)
+    """By the second judge of valence."""
 
 
-class StudyAxis(Following):
+class StudyAxis(Judged):
     ablation_shift: Estimate
     agreement: float | None = None
     """The axis's r with human ratings."""
@@ -64,7 +50,7 @@ class StoriesNumbers(Numbers):
         return {name: found for name, found in self if isinstance(found, StudyAxis)}
 
 
-class Dose(Following):
+class Dose(Judged):
     layer: int
     sigma: float
 

@@ -15,9 +15,9 @@ from torch.nn.functional import normalize
 
 from mi_emotions.experiments.flip.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.steering.result import ScoreNumbers, Shifts
-from mi_emotions.experiments.steering.trials import MIN_UNITS
 from mi_emotions.framework.study import Study
 from mi_emotions.methods import statistics
+from mi_emotions.methods.effects import MIN_UNITS
 from mi_emotions.methods.readouts import capture
 from mi_emotions.methods.splits import first_uses
 from mi_emotions.methods.verdicts import Verdict, all_of

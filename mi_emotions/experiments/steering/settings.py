@@ -28,7 +28,12 @@ class SteeringSettings(Settings):
     """A story is cut after this many tokens."""
     temperature: NonNegativeFloat = 0.7
     """How freely tokens are sampled. At 0 the likeliest one is always taken."""
-    valence_scorer: Annotated[Location, File()] = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    """The hub id or folder of a classifier with `positive` and `negative` labels."""
-    arousal_scorer: Annotated[Location, File()] = "facebook/bart-large-mnli"
-    """The hub id or folder of an entailment model."""
+    way: Literal["add", "rotate", "set"] = "add"
+    """Whether the dose-response curve adds the push, adds it and restores the norm, or sets the projection."""
+    where: Literal["reply", "all"] = "reply"
+    """Whether it steers from the last prompt token on, or every position."""
+    valence_scorer: Annotated[Location, File()] = "bundled"
+    """`bundled`; `none`, which leaves the axis out; or the hub id or folder of a classifier with `positive` and
+    `negative` labels. `name:label` takes any classifier's label."""
+    arousal_scorer: Annotated[Location, File()] = "bundled"
+    """The same for arousal, except that a name alone is of an entailment model."""

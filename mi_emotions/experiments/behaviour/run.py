@@ -1,0 +1,83 @@
+"""Put each task's items to the model under each steered emotion."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from mi_emotions.errors import InputError
+from mi_emotions.experiments.behaviour import items, preferences
+from mi_emotions.experiments.behaviour.result import Behaviour, BehaviourNumbers, Steered, TaskNumbers
+from mi_emotions.experiments.behaviour.settings import BehaviourSettings
+from mi_emotions.experiments.probes import PROBES
+from mi_emotions.framework.job import Job
+from mi_emotions.framework.runner import Runner
+from mi_emotions.methods import effects, statistics
+from mi_emotions.methods.trials import SEEDS_APART, ChoiceLab, Push, Trial
+
+MIN_AGREEMENT = 0.5
+"""A model that mostly follows the order of the options has no choices to change."""
+
+
+def prepare(runner: Runner) -> None:
+    study = runner.study.updated(stories="wide") if runner.study.stories == "bundled" else runner.study
+    if unknown := set(study.behaviour.steered) - set(study.emotion_names()):
+        raise InputError(f"There will be no probe for {min(unknown)!r}. Name the emotions to steer with --steered.")
+
+
+def run(job: Job[BehaviourSettings]) -> Behaviour:
+    probes, settings = job.needed(PROBES), job.settings
+    bare = {
+        name: Push(probes.shown(name), probes.emotion(name), {"unit": "norm"})
+        for name in dict.fromkeys(settings.steered)
+    }
+    quiz, tasks, verdicts, tables, curves = _lab(job, items.quiz()), {}, {}, [], []
+    for task in dict.fromkeys(settings.tasks):
+        given = items.items(task)
+        lab, pushes = _lab(job, given), {name: replace(push, ask=given.ask) for name, push in bare.items()}
+        tuning, reported = effects.split(lab.prompts)
+        ranges = effects.fluent_ranges(lab, list(pushes.values()), tuning, settings.strengths)[1]
+        (table, ranges), found = effects.dose_response(lab, ranges, reported), {}
+        baseline = table.loc[table["condition"] == "baseline"].drop_duplicates("seed")
+        agreement = float((baseline["choice"].abs() > baseline["first_option_bias"].abs()).mean())
+        for name, push in pushes.items():
+            own, ends = table[table["axis"] == push.name], ranges[push].ends
+            found[push.name] = Steered(**dict(effects.follow(own, "choice", *ends, 1)), quiz=_quiz(quiz, push, ends))
+            claim = f"Steering {push.name} changes the odds of {given.doing}"
+            blind = f"Only {agreement:.0%} of its choices survive swapping the options, so it has few to change."
+            verdicts[f"{task}_{name}"] = effects.verdict(claim, found[push.name]).requiring(
+                agreement >= MIN_AGREEMENT, blind
+            )
+            curves.append(effects.means(own, "choice").assign(task=task))
+        tasks[task] = TaskNumbers(
+            baseline=statistics.mean(baseline["choice"].to_numpy()), order_agreement=agreement, effects=found
+        )
+        tables.append(table.assign(task=task).drop(columns=["tokens", "repetition"]))
+    numbers, activities = BehaviourNumbers(layer=probes.numbers.layer, tasks=tasks), None
+    if "preference" in tasks:
+        predicted, verdict, activities = preferences.measure(job, probes)
+        numbers, verdicts = numbers.model_copy(update={"preferences": predicted}), {"predicts": verdict} | verdicts
+    return Behaviour(
+        job.record(numbers, verdicts),
+        pd.concat(curves, ignore_index=True),
+        pd.concat(tables, ignore_index=True),
+        activities,
+    )
+
+
+def _lab(job: Job[BehaviourSettings], given: items.Items) -> ChoiceLab:
+    first = job.study.seed * SEEDS_APART
+    return ChoiceLab(job.model, job.store, dict(enumerate(given.prompts, first)), dict(enumerate(given.options, first)))
+
+
+def _quiz(lab: ChoiceLab, push: Push, ends: tuple[float, float]) -> list[float]:
+    """Each strength runs alone, so that the store can give it again to the next task."""
+
+    def right(strength: float) -> float:
+        edits = lab.edits(push, strength) if strength else ()
+        return float(
+            (
+                lab.run([Trial("", "quiz", strength, seed, edits) for seed in lab.prompts], "")["choice"].to_numpy() > 0
+            ).mean()
+        )
+
+    return [right(strength) for strength in (ends[0], 0, ends[1])]

@@ -1,0 +1,99 @@
+"""Check what a researcher gave, and put it through the one method for effects."""
+
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mi_emotions.data.texts import Texts
+from mi_emotions.errors import InputError, expect
+from mi_emotions.experiments.effect.result import Effect, EffectNumbers
+from mi_emotions.experiments.effect.settings import EffectSettings
+from mi_emotions.framework.job import Job
+from mi_emotions.framework.settings import MAX_PROMPTS
+from mi_emotions.methods import effects
+from mi_emotions.methods.scorers import Classifier
+from mi_emotions.methods.trials import Asked, Choice, ChoiceLab, Lab, Push
+from mi_emotions.models.directions import Direction, carried
+from mi_emotions.store import digest
+
+SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
+"""Of the residual's norm: the strengths, where none are given."""
+
+
+def run(job: Job[EffectSettings]) -> Effect:
+    model, settings, prompts = job.model, job.settings, _prompts(job.given["prompts"])
+    direction = expect(job.given["direction"], Direction, "direction", "a Direction, such as axes.valence")
+    outcome = expect(
+        job.given["outcome"],
+        Callable | Classifier | Choice,
+        "outcome",
+        "a function of the replies, a Classifier or a Choice",
+    )
+    ask = expect(job.given["ask"] or (), tuple | list, "ask", "a pair of requests")
+    if len(ask) not in (0, 2) or not all(isinstance(request, str) for request in ask):
+        raise InputError("`ask` must be two requests: one for a low outcome, and one for a high outcome.")
+    model.prompts(prompts)
+    pairs = outcome.pairs(len(prompts)) if isinstance(outcome, Choice) else []
+    places = effects.seeded(prompts, job.study.seed, [*map(str, zip(prompts, pairs, strict=False))])
+    asked = {seed: prompts[at] for seed, at in places.items()}
+    if pairs:
+        lab = ChoiceLab(model, job.store, asked, {seed: pairs[at] for seed, at in places.items()})
+    else:
+        lab = Lab(model, job.store, asked, settings.max_tokens, settings.temperature)
+    push = Push(
+        direction.name, direction, {name: getattr(settings, name) for name in ("way", "where", "unit", "layers")}, ask
+    )
+    share, (tuning, reported) = lab.share_of_norm(push), effects.split(asked)
+    strengths = settings.strengths or [float(f"{part / share:.2g}") for part in SHARES]
+
+    def scored(table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(outcome=table["choice"] if pairs else _outcomes(outcome, list(table["text"]), job))
+
+    tuned, ranges = effects.fluent_ranges(lab, [push], tuning, strengths)
+    tuned = scored(tuned)  # which finds a faulty outcome before the long step
+    replies, ranges = effects.dose_response(lab, ranges, reported, settings.controls)
+    replies, sign = scored(replies), {"any": 0, "rise": 1, "fall": -1}[settings.expect]
+    found = effects.follow(replies, "outcome", *ranges[push].ends, share, sign)
+    name = "Log-odds of the first option" if pairs else str(outcome) if isinstance(outcome, Classifier) else "Outcome"
+    claim = (
+        f"Steering {direction.name} {['changes', 'raises', 'lowers'][sign]} the outcome more than control directions do"
+    )
+    record = job.record(
+        EffectNumbers(**dict(found), direction=direction.name, layer=direction.layer, outcome=name),
+        {"effect": effects.verdict(claim, found, sign)},
+        [f"{len(prompts) - len(asked)} prompts repeat an earlier one, and were left out."] * (len(asked) < len(prompts))
+        + [carried("The direction", direction.model)] * bool(direction.model.carried_from),
+    )
+    data = {"prompts": digest(prompts, pairs, ask), "direction": digest(direction.step, direction.layer)}
+    return Effect(record.model_copy(update={"data": data}), effects.means(replies, "outcome"), replies, tuned)
+
+
+def _prompts(given: Any) -> list[Asked]:
+    if isinstance(given, str | PathLike):
+        rows = [row for row in Texts(Path(given)) if row.text]
+        given = {
+            id(row.messages) if row.messages else at: row.messages or row.text for at, row in enumerate(rows)
+        }.values()
+    prompts = list(expect(given, Iterable, "prompts", "a list of texts or conversations, or a file"))
+    if len(prompts) > MAX_PROMPTS:
+        raise InputError(f"Give at most {MAX_PROMPTS:,} prompts.")
+    return prompts
+
+
+def _outcomes(outcome: Any, replies: list[str], job: Job[EffectSettings]) -> np.ndarray:
+    if isinstance(outcome, Classifier):
+        return outcome.scores(replies, job.store, job.model.device)
+    given = outcome(replies)
+    try:
+        found = np.asarray(given if hasattr(given, "__array__") else list(given), dtype=float)
+    except (TypeError, ValueError) as error:
+        raise InputError("`outcome` takes a list of replies, and must return a list with a number for each.") from error
+    if found.shape != (len(replies),) or not np.isfinite(found).all():
+        raise InputError(
+            f"`outcome` must return one finite number for each of the {len(replies)} replies that it is given."
+        )
+    return found

@@ -1,0 +1,65 @@
+"""Write directions in the formats that other tools read."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from mi_emotions.errors import InputError, expect
+from mi_emotions.models.directions import Direction, save_directions, steps_by_layer
+from mi_emotions.models.network import Network
+from mi_emotions.store import write_atomically
+
+ENDINGS, ARCHITECTURE = (".gguf", ".safetensors"), "controlvector"
+
+
+def export(model: Network, directions: Direction | Sequence[Direction], path: str | Path) -> None:
+    """Write what strength 1 of the directions adds, as a llama.cpp control vector or as safetensors.
+
+    Args:
+        model: From `load`.
+        directions: One or several. Multiply one by a number to give it a strength.
+        path: Its ending, `.gguf` or `.safetensors`, names the format.
+
+    Example:
+        >>> me.export(model, -2 * plane.axes.valence, "gloomy.gguf")
+    """
+    expect(model, Network, "model", "a Model from `load`")
+    listed, path = list(directions) if isinstance(directions, list | tuple) else [directions], Path(path).expanduser()
+    if path.suffix not in ENDINGS or not listed:
+        raise InputError("Give at least one direction, and a file that ends in .gguf or .safetensors.")
+    checked = [expect(one, Direction, "directions", "a Direction or a list of them") for one in listed]
+    for one in checked:
+        model.id.require_same(one.model, f"The direction {one.name!r}")
+    if path.suffix == ".gguf":
+        _control_vector(model, checked, path)
+    else:
+        save_directions(checked, path)
+
+
+def _control_vector(model: Network, directions: Sequence[Direction], path: Path) -> None:
+    """llama.cpp adds `direction.N` to the output of block N, from 1 on, which is our layer N + 1."""
+    import gguf
+
+    steps = steps_by_layer(directions)
+    if min(steps) < 2:
+        raise InputError(f"llama.cpp cannot steer layer {min(steps)}: its control vectors begin at our layer 2.")
+    if path.exists():
+        with path.open("rb") as file:
+            if ARCHITECTURE.encode() not in file.read(256):
+                raise InputError(f"{path.name} is no control vector, and may be a model: name another file.")
+    with tempfile.TemporaryDirectory() as scratch:
+        writer = gguf.GGUFWriter(Path(scratch, path.name), ARCHITECTURE)
+        writer.add_string(
+            f"{ARCHITECTURE}.model_hint", "llama" if model.network is None else model.network.config.model_type
+        )
+        writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(steps))
+        for layer, step in steps.items():
+            writer.add_tensor(f"direction.{layer - 1}", step.numpy())
+        for write in (
+            writer.write_header_to_file,
+            writer.write_kv_data_to_file,
+            writer.write_tensors_to_file,
+            writer.close,
+        ):
+            write()
+        write_atomically(path, Path(scratch, path.name).read_bytes())

@@ -1,0 +1,141 @@
+"""`effect`, `behaviour` and the judges."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from conftest import cli, direction
+from test_conversations import chat
+from transformers import pipeline
+
+import mi_emotions as me
+from calibration.steering import Writer, axes_at
+from mi_emotions.data import builtin
+from mi_emotions.methods import effects, scorers
+from mi_emotions.methods.trials import ChoiceLab, Push, Trial
+
+PROMPTS = builtin.story_prompts()[:12]
+
+
+def lengths(replies):
+    return [len(reply) for reply in replies]
+
+
+def test_a_direction_that_writes_a_letter_changes_its_count_and_resumes(tmp_path, monkeypatch):
+    network, tokenizer = tiny.model("llama", tie_word_embeddings=False), tiny.tokenizer("llama")
+    network.lm_head.weight.data[:, 0] = network.model.norm.weight.data[0].sign() * torch.tensor(
+        [float("e" in tokenizer.decode([at])) for at in range(len(network.lm_head.weight))]
+    )
+    model = me.load(network, tokenizer=tokenizer)
+    writes_e = me.Direction.along("e", torch.eye(model.d_model)[0], 3, model.id)
+    prompts = [chat([text]) for text in builtin.story_prompts()[:16]]
+
+    def run(outcome):
+        options = {"strengths": [0.05, 0.1], "unit": "norm", "max_tokens": 40, "temperature": 2}
+        return me.effect(model, writes_e, prompts, outcome, store=tmp_path, **options)
+
+    found = run(lambda replies: [reply.count("e") / (1 + len(reply)) for reply in replies])
+    assert (
+        found.numbers.span.value > 0
+        and len(found.numbers.control_spans) == 19
+        and found.numbers.share_of_norm == pytest.approx(1)
+    )
+    assert found.verdicts["effect"].verdict == "holds" and "iframe" in found._repr_html_()
+    found.save(tmp_path / "effect")
+    assert me.Effect.load(tmp_path / "effect").numbers == found.numbers
+    monkeypatch.setattr(me.Model, "replies", lambda *_: pytest.fail("generated"))
+    assert run(lambda replies: [0] * len(replies)).verdicts["effect"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"outcome": len}, "a list with a number for each"),
+        ({"outcome": lambda replies: [np.nan] * len(replies)}, "finite number"),
+        ({"outcome": "length"}, "a function of the replies"),
+        ({"outcome": me.Choice([("a", "b")])}, "a pair for each"),
+        ({"prompts": PROMPTS[:1] * 12}, "two different prompts"),
+        ({"ask": ("Be brief.",)}, "two requests"),
+        ({"controls": 3}, "controls is wrong"),
+    ],
+)
+def test_a_wrong_argument_is_named(model, given, message):
+    with pytest.raises(me.InputError, match=message):
+        me.effect(model, direction(model), **{"prompts": PROMPTS, "outcome": lengths, "max_tokens": 2} | given)
+
+
+def test_a_classifier_gives_the_log_odds_of_its_label(folders, model):
+    expected = {
+        one["label"]: one["score"]
+        for one in pipeline("text-classification", str(folders / "entailment"), top_k=None)(["A fine day."])[0]
+    }["neutral"]
+    judge = me.Classifier(folders / "entailment", "Neutral")
+    assert judge.scores(["Hi.", "A fine day."], me.Store(), torch.device("cpu"))[1] == pytest.approx(
+        np.log(expected / (1 - expected)), abs=0.05
+    )
+    assert (
+        me.effect(model, direction(model), PROMPTS[:4], judge, max_tokens=2, strengths=[1]).numbers.outcome
+        == "Log-odds of Neutral"
+    )
+    with pytest.raises(me.InputError, match="no label 'joy'"):
+        me.Classifier(folders / "entailment", "joy")
+
+
+def test_a_choice_is_the_mean_over_both_orders(model):
+    lab, (a, b) = (
+        ChoiceLab(model, me.Store(), {0: "Tea?"}, {0: ("Yes", "No")}),
+        (model.chat.single_tokens(letter) for letter in "AB"),
+    )
+    asked = [
+        chat([f"Tea?\n\n(A) {first}\n(B) {second}\n\nAnswer with A or B.", "My answer is ("])
+        for first, second in (("Yes", "No"), ("No", "Yes"))
+    ]
+    with model.steer(direction(model), 2):
+        odds = model.score(asked, lambda x: x[:, a].logsumexp(-1) - x[:, b].logsumexp(-1))
+    found = lab.run([Trial("", "steer", 2, 0, model.pushing(direction(model), 2))], "")
+    assert found["choice"][0] == pytest.approx(float(odds[0] - odds[1]) / 2, abs=1e-4)
+    assert me.effect(model, direction(model), PROMPTS, me.Choice(("Yes", "No"))).numbers.units == 9
+
+
+def test_a_model_that_follows_the_order_of_the_options_gets_no_verdict(folders, study_file, tmp_path):
+    network = tiny.model("llama", attention_bias=True, tie_word_embeddings=False)
+    network.lm_head.weight.data[tiny.tokenizer("llama").encode("A", add_special_tokens=False)] *= 9
+    network.save_pretrained(tiny.save("llama", tmp_path / "first"))
+    words = "behaviour", "--model", tmp_path / "first", "--study", study_file, "--out", tmp_path / "out"
+    assert "no probe for 'desperate'" in cli(*words, status=2)
+    cli(*words, "--steered", "sad")
+    result = me.Behaviour.load(tmp_path / "out/first/behaviour")
+    assert list(result.verdicts) == ["predicts", "preference_sad", "yielding_sad", "refusal_sad"]
+    assert {verdict.verdict for key, verdict in result.verdicts.items() if key != "predicts"} == {"inconclusive"}
+    assert all(len(task.effects) == 1 and task.order_agreement < 0.5 for task in result.numbers.tasks.values())
+
+
+def test_an_axis_that_is_left_unjudged_needs_no_judge(model, study, monkeypatch):
+    monkeypatch.setattr(scorers, "Rater", lambda axis: pytest.fail("looked for the bundled judge"))
+    found = me.steering(
+        model, study, parts=["dose"], valence_scorer=f"{study.steering.arousal_scorer}:neutral", arousal_scorer="none"
+    )
+    assert list(found.verdicts) == list(found.numbers.scorers) == ["valence"] and "iframe" in found._repr_html_()
+
+
+@pytest.mark.release
+def test_the_bundled_judges_order_plain_cases_and_do_not_saturate():
+    texts = [
+        "It was a quiet, sleepy afternoon.",
+        "It was a nice enough day.",
+        "It was the most wonderful, thrilling day of my life!",
+        "I screamed in horror as it all burned.",
+    ]
+    valence, arousal = (scorers.Rater(axis).scores(texts, me.Store(), torch.device("cpu")) for axis in (0, 1))
+    assert valence[3] + 1 < valence[1] < valence[2] - 0.3 and arousal[0] + 1 < min(arousal[2:])
+
+
+def test_masking_spares_words_that_name_no_feeling():
+    assert scorers.mask_feelings("It happened, perhaps, and I was happier.") == "It happened, perhaps, and I was ...."
+
+
+def test_a_range_loses_the_ends_that_are_not_fluent_on_the_reported_prompts():
+    writer, push = Writer(breaks=(-3, 20)), Push("valence", axes_at(13).valence)
+    chosen = effects.Range([-4, -2, 2, 4], [-4, -2, 2, 4])
+    table, ranges = effects.dose_response(writer, {push: chosen}, list(writer.prompts))
+    assert ranges[push].ends == (-2, 4) and set(table.loc[table["condition"] == "random", "strength"]) == {-2, 4}
