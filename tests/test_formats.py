@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import runpy
 import shutil
 import subprocess
 import sys
@@ -15,8 +14,10 @@ import torch
 from conftest import RESULTS
 
 import mi_emotions as me
+from docs.tables import pages
 from mi_emotions import store
 from mi_emotions.experiments.circumplex.stories import read_generated
+from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.folders import write_report
 
 ROOT = Path(__file__).parent.parent
@@ -47,6 +48,24 @@ def test_axes_saes_stories_and_activations_open(v1):
     assert [story.text for story in read_generated(v1 / "stories.jsonl")] == expected["stories"]
 
 
+@pytest.mark.parametrize("name", [*RESULTS, "probes", "behaviour", "effect", "geometry"])
+def test_results_of_format_2_open_whole(name):
+    folder = ROOT / "tests/fixtures/v2" / name
+    result, written = EXPERIMENTS[name].code.result.load(folder), json.loads((folder / "result.json").read_text())
+    assert result.figures == written["figures"] and list(result.verdicts) == list(written["verdicts"])
+    for table in folder.glob("*.csv"):
+        assert len(getattr(result, table.stem)) == len(pd.read_csv(table))
+
+
+def test_axes_probes_and_directions_of_format_2_give_what_they_gave():
+    v2 = ROOT / "tests/fixtures/v2"
+    expected = {name: torch.tensor(value) for name, value in json.loads((v2 / "expected.json").read_text()).items()}
+    axes, h = me.load_axes(v2 / "circumplex/axes.safetensors")["default"], expected["h"]
+    torch.testing.assert_close(axes.scores(h), expected["scores"])
+    torch.testing.assert_close(me.Probes.load(v2 / "probes").probe_set.of_tokens(h), expected["probes"])
+    torch.testing.assert_close(me.Direction.load(v2 / "direction.safetensors").step, axes.valence.step)
+
+
 def test_a_report_is_drawn_from_them(v1):
     assert write_report(v1).read_text(encoding="utf-8").count("<h2>") == 1 + len(RESULTS)
 
@@ -59,7 +78,7 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(v1):
 
 
 def test_the_generated_tables_in_the_docs_are_current():
-    for page, text in runpy.run_path(str(ROOT / "docs" / "tables.py"))["pages"]().items():
+    for page, text in pages().items():
         assert page.read_text(encoding="utf-8") == text, "run `make docs`"
 
 

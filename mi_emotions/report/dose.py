@@ -13,7 +13,7 @@ from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE
 
 CAPTION = (
     "The mean outcome and fluency by strength, with 95% intervals over prompts. The fluent range is shaded: there "
-    f"perplexity and repetition stayed under {FLUENCY_LIMIT} times the baseline's on prompts that are not reported. "
+    f"perplexity and repetition stayed under {FLUENCY_LIMIT} times the baseline's. "
     "Control directions run on the first prompts only."
 )
 ROWS: dict[str, Callable[[Any], object]] = {

@@ -43,7 +43,7 @@ def run(job: Job[BehaviourSettings]) -> Behaviour:
             own, ends = table[table["axis"] == push.name], ranges[push].ends
             found[push.name] = Steered(**dict(effects.follow(own, "choice", *ends, 1)), quiz=_quiz(quiz, push, ends))
             claim = f"Steering {push.name} changes the odds of {given.doing}"
-            blind = f"Only {agreement:.0%} of its choices survive swapping the options, so it has few to change."
+            blind = f"It chooses alike in both orders on {agreement:.0%} of items, which leaves few choices to change."
             verdicts[f"{task}_{name}"] = effects.verdict(claim, found[push.name]).requiring(
                 agreement >= MIN_AGREEMENT, blind
             )
