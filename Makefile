@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # Only variables on make's own command line count, and each reaches the command as it was typed.
 VARIABLES := MODEL OUT STUDY STORIES EMOTIONS RATINGS RATING_SCALE COLUMNS TRIPLES LAYER POSITIONS DEVICE DTYPE SEED \
-	SAE REPO
+	SAE REPO PORT
 unexport $(VARIABLES) PUBLIC ONLY
 MAKEOVERRIDES :=
 given = $(if $(findstring command line,$(origin $1)),$(value $1))
@@ -13,7 +13,7 @@ option = $(if $(call given,$1),--$(shell echo $1 | tr A-Z_ a-z-) '$(subst ','\''
 OPTIONS = $(foreach name,$(VARIABLES),$(call option,$(name))) $(if $(filter 1 yes true,$(call given,PUBLIC)),--public)
 
 COMMANDS := circumplex sae features flip patching steering probes behaviour all check compare publish
-.PHONY: help $(COMMANDS) test calibrate bench docs format check-ci
+.PHONY: help $(COMMANDS) explore test calibrate bench docs format check-ci
 
 help:
 	@echo 'circumplex  how are emotions laid out?'
@@ -25,6 +25,7 @@ help:
 	@echo 'all         all of the above, in order'
 	@echo 'probes      which emotion is present, token by token?'
 	@echo 'behaviour   does steering an emotion change what the model does?'
+	@echo 'explore     talk to the model on a page, and steer it'
 	@echo 'check       check the toolkit on a model'
 	@echo 'compare     one page over all stored models'
 	@echo 'publish     upload an SAE: REPO=owner/name, and PUBLIC=1 to make it public'
@@ -34,6 +35,9 @@ help:
 	@echo 'Variables: $(VARIABLES)'
 
 $(COMMANDS): .venv/installed
+	@$(BIN)/mi-emotions $@ $(OPTIONS)
+
+explore: .venv/installed-explore
 	@$(BIN)/mi-emotions $@ $(OPTIONS)
 
 test: .venv/installed-dev

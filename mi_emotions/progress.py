@@ -2,13 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from time import monotonic
 from typing import TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
+LISTENER: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("listener", default=None)
+"""Takes the place of the bars: it is told the label, the steps that are done, and their number."""
 
 
 def _speaks() -> bool:
@@ -24,6 +27,8 @@ def track(steps: Sequence[T], label: str) -> Iterable[T]:
     """Work that ends within a second shows nothing."""
     if not (label and _speaks()):
         return steps
+    if tell := LISTENER.get():
+        return (tell(label, done, len(steps)) or step for done, step in enumerate(steps))
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(steps, label, leave=False, delay=1, unit="step") if is_watched else _logged(steps, label)
 

@@ -1,16 +1,20 @@
 import json
+import os
+import shutil
 from functools import cache
 
 import pytest
 import tiny
 import torch
 from hypothesis import settings
+from selenium import webdriver
 from typer.testing import CliRunner
 
 import mi_emotions as me
 from mi_emotions.cli import app
 from mi_emotions.data import builtin
 from mi_emotions.framework.experiment import EXPERIMENTS
+from mi_emotions.tasks.chatting import Chatting
 
 RESULTS = {name: EXPERIMENTS[name].code.result for name in me.Study().experiments}
 
@@ -109,3 +113,33 @@ def finished(folders, study_file, tmp_path_factory):
 def no_figures(monkeypatch):
     """For tests of what is stored, not of what is drawn."""
     monkeypatch.setattr("mi_emotions.framework.folders.write_report", lambda folder: None)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium") or shutil.which("google-chrome")
+    for flag in (
+        "headless",
+        "disable-gpu",
+        "disable-quic",
+        "no-first-run",
+        "disable-background-networking",
+        "disable-component-update",
+        "disable-sync",
+    ):
+        options.add_argument(f"--{flag}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="session")
+def bench(finished, folders, study_file, tmp_path_factory):
+    """What `explore` has when everything is stored."""
+    out = shutil.copytree(finished, tmp_path_factory.mktemp("explore") / finished.name).parent
+    bench = Chatting(me.Study.from_file(study_file, model=str(folders / "gemma"), out=out), layer=3)
+    bench.compute("probes")
+    return bench

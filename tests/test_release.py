@@ -11,7 +11,6 @@ import nbclient
 import nbformat
 import pytest
 from conftest import short_stories
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 import mi_emotions as me
@@ -22,27 +21,6 @@ pytestmark = pytest.mark.release
 
 ROOT = Path(__file__).parent.parent
 AWKWARD = "</script><b>bold</b> $5 and $6 =1+1 😀 naïve &amp; <img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium") or shutil.which("google-chrome")
-    for flag in (
-        "headless",
-        "disable-gpu",
-        "disable-quic",
-        "no-first-run",
-        "disable-background-networking",
-        "disable-component-update",
-        "disable-sync",
-    ):
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 def opened(browser, page):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -136,3 +137,31 @@ def export(
         ]
         write(bench.model(), directions, file)
     print(f"Wrote {', '.join(f'{one.name} at layer {one.layer}' for one in directions)} to {file}")
+
+
+@command(*AXES_OPTIONS, "features.sae")
+def explore(
+    study: Study,
+    context: typer.Context,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any free one.")] = 7878,
+    axes: Stored = None,
+    layer: Layer = None,
+) -> None:
+    """Talk to the model on a page, watch its emotion, and move it."""
+    if not find_spec("flask"):
+        raise InputError("The page needs Flask: run `make explore`, or `pip install 'mi-emotions[explore]'`.")
+
+    from mi_emotions.explore.actions import Actions
+    from mi_emotions.explore.server import listen
+    from mi_emotions.tasks.chatting import Chatting
+
+    options = [
+        f"--{name.replace('_', '-')}" + f"={one}" * (one is not True)
+        for name, given in context.params.items()
+        for one in (given if isinstance(given, list | tuple) else [given])
+        if name not in ("port", "layer", "seed") and one not in (None, False)
+    ]
+    with Chatting(study, axes, layer) as bench:
+        server, address = listen(Actions(bench, options), port)
+        print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
+        server.serve_forever()

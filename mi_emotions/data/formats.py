@@ -141,11 +141,15 @@ _JSON = json.JSONDecoder(object_pairs_hook=JsonObject)
 
 
 def json_records(path: Path) -> Records:
-    """The items of an array, numbered from 1, or else one object a line."""
+    """The items of an array, numbered from 1; one object, on any number of lines; or else one object a line."""
     with _text(path) as file:
         buffer = file.read(MAX_ROW_CHARACTERS)
         if not (gap := _ARRAY_START.match(buffer)):
-            yield from _json_lines(path)
+            try:
+                whole = _JSON.decode(buffer) if len(buffer) < MAX_ROW_CHARACTERS else None
+            except (ValueError, RecursionError):
+                whole = None
+            yield from [(1, whole)] if isinstance(whole, dict) else _json_lines(path)
             return
         at = gap.end()
         for number in () if buffer.startswith("]", at) else count(1):

@@ -77,6 +77,14 @@ class Axes:
     def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.directions.T
 
+    def in_sigma(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
+        return self.project(h) / self.sigma.clamp(min=1e-30)
+
+    def toward(self, first: float, second: float) -> list[float]:
+        """The strengths, in σ of each axis, that take the mean of all emotions to these scores."""
+        gains = self.weights @ (self.directions * self.sigma[:, None]).T
+        return (torch.linalg.pinv(gains.double()) @ (torch.tensor([first, second]) - self.offset).double()).tolist()
+
     def scores(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.weights.T + self.offset
 

@@ -14,7 +14,7 @@ from mi_emotions.data.conversations import Conversation
 from mi_emotions.errors import CheckError, expect
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.outliers import token_mean
-from mi_emotions.models.backend import Read, Rows
+from mi_emotions.models.backend import Read
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store, Tensors, chunks, gather
@@ -80,9 +80,9 @@ def require_fitting(model: Model, axes: Axes) -> None:
 def token_table(
     model: Model,
     prompts: Sequence[Prompt],
-    layer: int,
+    layers: Sequence[int],
     names: Iterable[str],
-    values: Callable[[Rows], Float[Tensor, "token name"]],
+    values: Callable[[Float[Tensor, "layer token d_model"]], Float[Tensor, "token name"]],
 ) -> pd.DataFrame:
     """A row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
     A long prompt is run in steps, and its very first token, which is outsized, has the values 0."""
@@ -92,8 +92,8 @@ def token_table(
         for start in range(min(span.start for span in prompt.spans), prompt.stop, STEP)
     ]
     found = [torch.zeros(len(prompt.ids), len([*names])) for prompt in prompts]
-    for (index, step), read in zip(steps, model.walk([step for _, step in steps], [layer]), strict=True):
-        found[index][step.start : step.stop] = values(require_finite(read.text[0].float().cpu()))
+    for (index, step), read in zip(steps, model.walk([step for _, step in steps], layers), strict=True):
+        found[index][step.start : step.stop] = values(require_finite(read.text.float().cpu()))
         found[index][0] = 0
     rows = [
         (index, turn, span.role, piece, *cells)
@@ -114,7 +114,7 @@ def colour_tokens(model: Model, axes: Axes, texts: Sequence[str | Conversation])
     return token_table(
         model,
         model.prompts(texts),
-        axes.site.layer,
+        [axes.site.layer],
         axes.labels,
-        lambda h: axes.project(h) / axes.sigma.clamp(min=1e-30),
+        lambda h: axes.in_sigma(h[0]),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from jaxtyping import Float, Int
@@ -58,6 +58,14 @@ class Read(NamedTuple):
         return cls(trace.residuals[:, prompt.start : prompt.stop], trace.residuals[:, -1])
 
 
+@dataclass(eq=False)
+class Recall:
+    """The keys and values of some unedited tokens, from which a conversation's next reply can start."""
+
+    ids: Ids = ()
+    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict[int, tuple[Tensor, Tensor]])
+
+
 Decoder = Callable[[Int[Tensor, " row"]], Float[Tensor, "row vocab"]]
 """Takes each row's newest token, at first the last of its prompt, and gives the next token's logits."""
 
@@ -77,8 +85,19 @@ class Backend(Protocol):
         """The metric of every branch, in order. A group's branches have prompts in common."""
         ...
 
-    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()) -> Decoder:
+    def decoder(
+        self,
+        prompts: Sequence[Ids],
+        steps: int,
+        changes: Changes,
+        firsts: Sequence[int] = (),
+        recall: Recall | None = None,
+    ) -> Decoder:
         """`changes` apply to each prompt and its reply from the position in `firsts` on."""
+        ...
+
+    def remember(self, ids: Ids, recall: Recall) -> None:
+        """Make `recall` hold these tokens, if this backend can start from it."""
         ...
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
 from mi_emotions.models.attention import Heads, Layout
-from mi_emotions.models.backend import Branch, Changes, Decoder, Enough, Metric, Read, Rows, Trace
+from mi_emotions.models.backend import Branch, Changes, Decoder, Enough, Metric, Read, Recall, Rows, Trace
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
 from mi_emotions.models.packing import PACK_ROWS, Pack, Plan, pack_branches, pack_prompts, runs_of_prompts
 
@@ -164,12 +164,34 @@ class Fast:
             losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
         return torch.cat(losses)
 
-    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()) -> Decoder:
+    def remember(self, ids: Ids, recall: Recall) -> None:
+        known = shared_prefix(recall.ids, ids)
+        memory = {layer: (k[:, :, :known], v[:, :, :known]) for layer, (k, v) in recall.memory.items()}
+        for start in range(known, len(ids), self.pack_rows):
+            past, memory, pack = memory, Memory(), Pack()
+            pack.add_prompt(ids[start : start + self.pack_rows])
+            self._read(pack.plan(self.device), [], True, {}, self._cells({}, {}), memory, past)
+        recall.ids, recall.memory = ids, memory
+
+    def decoder(
+        self,
+        prompts: Sequence[Ids],
+        steps: int,
+        changes: Changes,
+        firsts: Sequence[int] = (),
+        recall: Recall | None = None,
+    ) -> Decoder:
         """Each row's keys and values end at the same slot of a buffer that is allocated once."""
         known = max(map(len, prompts)) - 1
-        memory = self._prefill(
-            [ids[:-1] for ids in prompts], known, known + steps, changes, firsts or [*map(len, prompts)]
-        )
+        firsts = firsts or [*map(len, prompts)]
+        if recall and len(set(prompts)) == 1 and 0 < known <= min(firsts):
+            self.remember(prompts[0][:-1], recall)
+            memory = {
+                layer: (_with_room(k, len(prompts), steps), _with_room(v, len(prompts), steps))
+                for layer, (k, v) in recall.memory.items()
+            }
+        else:
+            memory = self._prefill([ids[:-1] for ids in prompts], known, known + steps, changes, firsts)
         padding = torch.tensor([known + 1 - len(ids) for ids in prompts], device=self.device)
         positions = torch.arange(known + steps, device=self.device) - padding[:, None]
         slots, rows = count(known), torch.arange(len(prompts), device=self.device)
@@ -203,6 +225,10 @@ class Fast:
                 for buffer, new in zip(memory[layer], (key, value), strict=True):
                     buffer[rows, :, :end] = new[0][:, index.to(new.device)].transpose(0, 1)
         return memory
+
+
+def _with_room(heads: Heads, rows: int, steps: int) -> Heads:
+    return nn.functional.pad(heads.expand(rows, -1, -1, -1), (0, 0, 0, steps))
 
 
 def _before_block(layer: int, _block: nn.Module, args: Any, kwargs: Any) -> Any:

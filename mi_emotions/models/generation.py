@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 import torch
@@ -9,13 +10,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mi_emotions.models import hardware
-from mi_emotions.models.backend import Backend, Decoder
+from mi_emotions.models.backend import Backend, Change, Decoder, Recall, Rows
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.edits import Edit, Steering
 
 TOP_K = 50
 STEPS_BETWEEN_LOOKS = 16
 """Asking whether every row has stopped makes a GPU wait, so it is asked only this often."""
+
+
+Watched = dict[int, Float[Tensor, "row d_model"]]
+"""For each of its layers, every step leaves here the edited residual stream of the tokens that it was given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,20 +39,40 @@ def draw(logits: Float[Tensor, "row vocab"], chance: Float[Tensor, " row"], temp
     return top.indices.gather(1, below)[:, 0]
 
 
-def start(backend: Backend, requests: Sequence[Request], steps: int) -> tuple[Decoder, Int[Tensor, " row"]]:
+def start(
+    backend: Backend,
+    requests: Sequence[Request],
+    steps: int,
+    watched: Watched | None = None,
+    recall: Recall | None = None,
+) -> tuple[Decoder, Int[Tensor, " row"]]:
     """A decoder that carries the requests' edits, and the tokens to give it first."""
+
+    def watch(seen: Watched, layer: int, change: Change | None, h: Rows, rows: Tensor, positions: Tensor) -> Rows:
+        h = change(h, rows, positions) if change else h
+        if len(h):
+            seen[layer] = h[rows.unique_consecutive(return_counts=True)[1].cumsum(0).to(h.device) - 1]
+        return h
+
     prompts = [request.prompt for request in requests]
     steering = Steering([request.edits for request in requests], prompts)
-    decode = backend.decoder([prompt.ids for prompt in prompts], steps, steering.changes, steering.firsts)
+    watches = {at: partial(watch, watched, at, steering.changes.get(at)) for at in watched} if watched else {}
+    ids = [prompt.ids for prompt in prompts]
+    decode = backend.decoder(ids, steps, {**steering.changes, **watches}, steering.firsts, recall)
     return decode, torch.tensor([prompt.ids[-1] for prompt in prompts])
 
 
 def stream_tokens(
-    backend: Backend, requests: Sequence[Request], steps: int, temperature: float
+    backend: Backend,
+    requests: Sequence[Request],
+    steps: int,
+    temperature: float,
+    watched: Watched | None = None,
+    recall: Recall | None = None,
 ) -> Iterator[Int[Tensor, " row"]]:
     seeded = [torch.Generator().manual_seed(request.seed) for request in requests]
     chances = torch.stack([torch.rand(steps, generator=generator) for generator in seeded], dim=1)
-    decode, tokens = start(backend, requests, steps)
+    decode, tokens = start(backend, requests, steps, watched, recall)
     for step in range(steps):
         logits = decode(tokens)
         chances = chances.to(logits.device)

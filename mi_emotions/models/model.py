@@ -140,7 +140,7 @@ class Model(Network):
 
     def next_scores(self, requests: Sequence[Request], metric: Score) -> Float[Tensor, "request ..."]:
         """`score`, for requests that each have their own edits."""
-        requests, metric, scores = self._ready(requests, 1, 0), _as_metric(metric), []
+        requests, metric, scores = self.ready(requests, 1, 0), _as_metric(metric), []
         for batch in even_chunks(requests, self.batch_size(max(len(request.prompt.ids) for request in requests))):
             decode, tokens = start(self.backend, batch, 1)
             logits = decode(tokens)
@@ -341,22 +341,23 @@ class Model(Network):
             ...     print(piece, end="")
         """
         request = Request(self.chat.prompt(prompt, system), expect(seed, Integral, "seed", "a whole number"))
-        requests = self._ready([request], max_new_tokens, temperature)
+        requests = self.ready([request], max_new_tokens, temperature)
         tokens = (int(token) for token in stream_tokens(self.backend, requests, max_new_tokens, temperature))
-        return iter(self.chat.pieces(takewhile(lambda token: token not in self.stops, tokens)))
+        return iter(self.chat.pieces(takewhile(lambda token: token not in self.stops, tokens), is_reply=True))
 
     def replies(
         self, requests: Sequence[Request], max_new_tokens: int, temperature: float, label: str = ""
     ) -> list[list[int]]:
         """Token ids for requests that each have their own seed and edits, in batches that fit in memory."""
-        requests = self._ready(requests, max_new_tokens, temperature)
+        requests = self.ready(requests, max_new_tokens, temperature)
         size = self.batch_size(max((len(r.prompt.ids) for r in requests), default=0) + max_new_tokens)
         backend, batches = self.backend, progress.track(even_chunks(requests, size), label)
         return [
             reply for b in batches for reply in generate_tokens(backend, b, max_new_tokens, temperature, self.stops)
         ]
 
-    def _ready(self, requests: Sequence[Request], max_new_tokens: int, temperature: float) -> list[Request]:
+    def ready(self, requests: Sequence[Request], max_new_tokens: int, temperature: float) -> list[Request]:
+        """Checked, and with the edits of the blocks that are open."""
         expect(max_new_tokens, Integral, "max_new_tokens", "a whole number")
         if max_new_tokens < 1 or not expect(temperature, Real, "temperature", "a number") >= 0:
             raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Read, Trace, removing
+from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Read, Recall, Trace, removing
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.directions import hook_name
 
@@ -125,7 +125,17 @@ class Plain:
         steering = _hooks(self.steering(ids), _between([(0, len(ids))], len(ids)), torch.arange(len(ids)))
         return self.logits([ids], [*steering, *hooks])[:, -1].float()
 
-    def decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()) -> Decoder:
+    def remember(self, ids: Ids, recall: Recall) -> None:
+        """Some of these models' caches cannot be cut back, so every reply starts afresh."""
+
+    def decoder(
+        self,
+        prompts: Sequence[Ids],
+        steps: int,
+        changes: Changes,
+        firsts: Sequence[int] = (),
+        recall: Recall | None = None,
+    ) -> Decoder:
         """With the transformers model's own cache. Padding goes on the left, and positions come from the mask."""
         if not hasattr(self.lens, "original_model"):
             return self.uncached_decoder(prompts, steps, changes)

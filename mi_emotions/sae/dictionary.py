@@ -77,10 +77,13 @@ class Dictionary:
 
         return (torch.stack([decoded(index) for index in indices]) - decoded(None)) / PROBE
 
-    def feature(self, index: int, activation: float = 1.0, at: Rows | None = None) -> Direction:
-        """Strength 1 adds what the feature writes at this activation."""
+    def require(self, index: int) -> None:
         if not 0 <= index < self.d_sae:
             raise InputError(f"There is no feature {index}: this SAE has 0 to {self.d_sae - 1}.")
+
+    def feature(self, index: int, activation: float = 1.0, at: Rows | None = None) -> Direction:
+        """Strength 1 adds what the feature writes at this activation."""
+        self.require(index)
         return Direction.along(f"feature {index}", self.steps([index], at)[0] * activation, self.layer, self.model)
 
     def files(self) -> dict[str, bytes]:

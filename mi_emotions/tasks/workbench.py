@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,6 +28,9 @@ from mi_emotions.models.model import ORDINARY_PROMPTS
 from mi_emotions.store import atomic, write_atomically
 from mi_emotions.tasks.colouring import MAX_PROBES, colour_rows
 from mi_emotions.tasks.reading import Agreement, Reader, Reading, refuse_long_rows
+
+if TYPE_CHECKING:
+    from mi_emotions.sae.dictionary import Dictionary
 
 MAX_COLOURED = 200
 Pushes = Sequence[tuple[Direction, float]]
@@ -66,22 +69,32 @@ class Workbench(Runner):
             f"{self.places.get(CIRCUMPLEX.name, 'memory')}, from {made_of}."
         )
 
-    def feature(self, index: int) -> Direction:
-        """A feature of the user's SAE if one is named, or else of the trained one, at its largest activation."""
+    @cached_property
+    def dictionary(self) -> "Dictionary":
+        """The user's SAE if one is named, or else the trained one."""
         from mi_emotions.sae.dictionary import load_sae  # SAELens takes seconds to import
 
+        named = self.study.features
+        return load_sae(named.sae, self.model().id, carry=named.carry) if named.sae else self.for_use(SAE).dictionary
+
+    def peak(self, index: int) -> float:
+        """A feature's largest activation."""
+        latents = self.for_use(FEATURES).latents if self.study.features.sae else self.for_use(SAE).latents
+        return float(max(latents.loc[latents["feature"] == index, "peak"], default=0)) or 1.0
+
+    def feature(self, index: int) -> Direction:
+        """At its largest activation."""
         if not self.study.features.sae:
             return self.for_use(SAE).feature(index)
-        dictionary = load_sae(self.study.features.sae, self.model().id, carry=self.study.features.carry)
-        latents, tokens = self.for_use(FEATURES).latents, self.model().cache(ORDINARY_PROMPTS, [dictionary.layer])
-        peak = max(latents.loc[latents["feature"] == index, "peak"], default=1.0)
-        return dictionary.feature(index, peak, torch.cat([h[-8:] for h in tokens[dictionary.layer]]))
+        layer = self.dictionary.layer
+        tokens = self.model().cache(ORDINARY_PROMPTS, [layer])[layer]
+        return self.dictionary.feature(index, self.peak(index), torch.cat([h[-8:] for h in tokens]))
 
-    def emotion(self, name: str) -> Direction:
-        """From the axes if they have it, and otherwise from the probes."""
-        is_probe = name.lower() in {story.emotion for story in builtin.wide_stories()} - set(self.study.emotion_names())
-        use_probes = is_probe and self.study.stories == "bundled" and not self._plane_folder
-        return (self.for_use(PROBES) if use_probes else self.axes).emotion(name)
+    def probe_names(self) -> set[str]:
+        """The emotions that the probes have and the axes lack."""
+        if self.study.stories != "bundled" or self._plane_folder:
+            return set()
+        return {story.emotion for story in builtin.wide_stories()} - set(self.study.emotion_names())
 
     def pushes(
         self,
@@ -90,12 +103,19 @@ class Workbench(Runner):
         emotion: str | None = None,
         feature: int | None = None,
         strength: float = 1,
+        layer: int | None = None,
     ) -> Pushes:
-        """`strength` multiplies the emotion and the feature."""
+        """`strength` multiplies the emotion and the feature. `layer` is that of the axes, if not their own."""
+
+        def axes() -> Axes:
+            return self.axes if layer is None else self.plane.axes_at(layer)
+
         pushes = [
-            (self.axes.axis(label), amount) for label, amount in (("valence", valence), ("arousal", arousal)) if amount
+            (axes().axis(label), amount) for label, amount in (("valence", valence), ("arousal", arousal)) if amount
         ]
-        pushes += [(self.emotion(emotion), strength)] if emotion else []
+        if emotion:
+            source = self.for_use(PROBES) if emotion.lower() in self.probe_names() else axes()
+            pushes.append((source.emotion(emotion), strength))
         return pushes + ([] if feature is None else [(self.feature(feature), strength)])
 
     def stream(

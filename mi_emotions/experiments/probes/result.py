@@ -82,9 +82,9 @@ class Probes(Result[ProbesNumbers]):
         table = token_table(
             model,
             model.prompts(texts),
-            self.numbers.layer,
+            [self.numbers.layer],
             index,
-            lambda h: self.probe_set.of_tokens(h)[:, [*index.values()]],
+            lambda h: self.probe_set.of_tokens(h[0])[:, [*index.values()]],
         )
         table.attrs["weak"] = [name for name in self.weak if name in index]
         return table

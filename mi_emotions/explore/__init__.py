@@ -1,0 +1,1 @@
+"""The page of `mi-emotions explore`: a thin face over `tasks.chatting`."""

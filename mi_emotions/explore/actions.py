@@ -1,0 +1,191 @@
+"""What the page can ask for. Each action takes a tab's view, and yields the events to send back."""
+
+import base64
+import tempfile
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, islice
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from mi_emotions import progress
+from mi_emotions.data.texts import Texts
+from mi_emotions.errors import InputError
+from mi_emotions.experiments.probes import PROBES
+from mi_emotions.explore.view import Steer, View, as_command, as_python
+from mi_emotions.models.backend import Recall
+from mi_emotions.tasks.chatting import Chatting, Gauges
+from mi_emotions.tasks.exporting import export
+from mi_emotions.tasks.reading import Reader
+from mi_emotions.tasks.workbench import Pushes
+
+Events = Iterator[dict[str, Any]]
+MAX_TABS, MAX_OPENED = 4, 200
+"""How many tabs' keys and values are kept, and how many of a file's conversations are offered."""
+NAMES = ("about", "compute", "ranges", "toward", "reply", "read", "prepare", "open", "direction", "repeat")
+
+
+class Actions:
+    def __init__(self, bench: Chatting, options: Sequence[str] = ()) -> None:
+        self.bench, self.options, self._recalls = bench, options, OrderedDict[str, Recall]()
+
+    def about(self, view: View) -> Events:
+        bench, about = self.bench, dict[str, Any](axes=None, probes=[], emotions=[], features=0)
+        if "axes" in bench.at_hand:
+            axes = bench.axes
+            points = axes.ratings(axes.centre + axes.vectors).tolist()
+            about["axes"] = {
+                "labels": axes.labels,
+                "unit": axes.unit,
+                "points": dict(zip(axes.emotions, points, strict=True)),
+                "held_out_r": axes.held_out_r,
+                "withheld": Reader(bench.model(), axes).withheld(),
+                "steering_layer": bench.steering_layer,
+            }
+            about["emotions"] = list(axes.emotions)
+        if "probes" in bench.at_hand:
+            table = bench.for_use(PROBES).emotions
+            about["probes"] = table.loc[:, ["emotion", "auroc", "word_auroc", "beats_words"]].to_dict("records")
+            about["emotions"] += sorted(bench.probe_names() & set(table["emotion"]))
+        if "features" in bench.at_hand:
+            about["features"] = bench.dictionary.d_sae
+        yield about | {
+            "model": bench.model().id.name,
+            "seed": bench.study.seed,
+            "missing": [name for name in bench.parts if name not in bench.at_hand],
+        }
+
+    def compute(self, view: View) -> Events:
+        """A missing part, or the fluent range of one of the controls."""
+        if view.name in self.bench.parts:
+            yield from _with_progress(lambda: self.bench.compute(view.name))
+        elif direction := self._controls(view).get(view.name):
+            yield from _with_progress(lambda: self.bench.fluent_range(direction, measure=True))
+        else:
+            raise InputError(f"There is nothing named {view.name!r} to compute.")
+
+    def ranges(self, view: View) -> Events:
+        yield {name: self.bench.fluent_range(direction) for name, direction in self._controls(view).items()}
+
+    def toward(self, view: View) -> Events:
+        self._require("axes")
+        yield {"strengths": self.bench.plane.axes_at(self.bench.steering_layer or 0).toward(*view.point)}
+
+    def reply(self, view: View) -> Events:
+        pushes, gauges, messages = self._pushes(view.steer), self._gauges(view), view.conversation
+        rows = [[], pushes] if view.compare and pushes else [pushes]
+        yield {
+            "names": gauges.names,
+            "titles": [", ".join(f"{d.name} {x:+g}" for d, x in row) or "unsteered" for row in rows],
+        }
+        for step in self.bench.replies(
+            messages, rows, gauges, self._recall(view), view.max_tokens, view.temperature, view.seed
+        ):
+            yield {"pieces": step.pieces, "values": _rounded(step.values)}
+
+    def read(self, view: View) -> Events:
+        gauges, messages = self._gauges(view), view.conversation
+        turns = [
+            {"reading": turn.reading and turn.reading._asdict(), "tokens": turn.tokens, "values": _rounded(turn.values)}
+            for turn in self.bench.turns(messages, gauges)
+        ]
+        yield {"names": gauges.names, "turns": turns}
+
+    def prepare(self, view: View) -> Events:
+        self.bench.prepare(view.conversation, self._recall(view))
+        yield {}
+
+    def open(self, view: View) -> Events:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, f"transcript{Path(view.name).suffix[:10]}")
+            path.write_bytes(base64.b64decode(view.data))
+            if not (texts := Texts(path, columns=self.bench.study.columns)).is_chat:
+                raise InputError(
+                    "This holds no conversation. Give JSON with messages, or a table with role and content columns."
+                )
+            groups = islice(groupby(texts, lambda row: row.cells["conversation"]), MAX_OPENED)
+            chats = [[*rows][-1].messages for _, rows in groups]
+        yield {"chats": [[message._asdict() for message in chat] for chat in chats]}
+
+    def direction(self, view: View) -> Events:
+        if not (pushes := self._pushes(view.steer)):
+            raise InputError("Nothing is being steered, so there is no direction to save.")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, f"direction{Path(view.name).suffix[:12]}")
+            export(self.bench.model(), [amount * direction for direction, amount in pushes], path)
+            data = path.read_bytes()
+        yield {"data": base64.b64encode(data).decode()}
+
+    def repeat(self, view: View) -> Events:
+        if not view.asked:
+            raise InputError("There is no message to repeat yet.")
+        layers = sorted({direction.layer for direction, _ in self._pushes(view.steer)})
+        loading = self.bench.study.model_dump(include={"model", "device", "dtype", "revision"}, exclude_defaults=True)
+        yield {
+            "command": as_command(view, self.options, self.bench.steering_layer),
+            "python": as_python(view, loading, layers),
+        }
+
+    def _require(self, part: str) -> None:
+        if part not in self.bench.at_hand:
+            raise InputError(f"The {part} are not stored yet: compute them first.")
+
+    def _pushes(self, steer: Steer) -> Pushes:
+        is_probe = bool(steer.emotion) and str(steer.emotion).lower() in self.bench.probe_names()
+        needs = {
+            "axes": steer.valence or steer.arousal or (steer.emotion and not is_probe),
+            "probes": is_probe,
+            "features": steer.feature is not None,
+        }
+        for part in filter(needs.get, needs):
+            self._require(part)
+        return [push for push in self.bench.pushes(**steer.model_dump(), layer=self.bench.steering_layer) if push[1]]
+
+    def _controls(self, view: View) -> dict[str, Any]:
+        """The direction of each slider."""
+        labels = self.bench.axes.labels if "axes" in self.bench.at_hand else ()
+        steers = {axis: Steer.model_validate({axis: 1}) for axis in ("valence", "arousal") if axis in labels}
+        steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
+        return {name: pushes[0][0] for name, steer in steers.items() if (pushes := self._pushes(steer))}
+
+    def _gauges(self, view: View) -> Gauges:
+        if view.coloured_feature is not None:
+            self._require("features")
+        return self.bench.gauges(view.coloured_feature)
+
+    def _recall(self, view: View) -> Recall:
+        self._recalls[view.tab] = self._recalls.pop(view.tab, Recall())
+        if len(self._recalls) > MAX_TABS:
+            self._recalls.popitem(last=False)
+        return self._recalls[view.tab]
+
+
+def _rounded(rows: list[list[float]]) -> list[list[float]]:
+    return [[round(x, 2) for x in row] for row in rows]
+
+
+def _with_progress(work: Callable[[], object]) -> Events:
+    """If the tab closes, the work stops at its next step. What it finished stays in the store."""
+    told, is_wanted = SimpleQueue[dict[str, Any] | None](), True
+
+    def tell(label: str, done: int, total: int) -> None:
+        if not is_wanted:
+            raise InterruptedError
+        told.put({"label": label, "done": done, "total": total})
+
+    def run() -> None:
+        progress.LISTENER.set(tell)
+        try:
+            work()
+        finally:
+            told.put(None)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        try:
+            yield from iter(told.get, None)
+        finally:
+            is_wanted = False
+        running.result()
