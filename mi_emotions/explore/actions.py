@@ -78,7 +78,7 @@ class Actions:
         rows = [[], pushes] if view.compare and pushes else [pushes]
         yield {
             "names": gauges.names,
-            "titles": [", ".join(f"{d.name} {x:+g}" for d, x in row) or "unsteered" for row in rows],
+            "titles": [_title(row) for row in rows],
         }
         for step in self.bench.replies(
             messages, rows, gauges, self._recall(view), view.max_tokens, view.temperature, view.seed
@@ -160,6 +160,10 @@ class Actions:
         if len(self._recalls) > MAX_TABS:
             self._recalls.popitem(last=False)
         return self._recalls[view.tab]
+
+
+def _title(pushes: Pushes) -> str:
+    return "steered by " + ", ".join(f"{one.name} {amount:+g}" for one, amount in pushes) if pushes else "unsteered"
 
 
 def _rounded(rows: list[list[float]]) -> list[list[float]]:

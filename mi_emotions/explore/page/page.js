@@ -201,9 +201,9 @@ function describe(message, at) {
 
 function messageNode(message, turn, action) {
   const found = message.reading, head = make("div", { className: "head" }, make("b", { className: message.role }, `${turn} ${message.role}`));
-  if (message.title) head.append(` (${message.title})`);
-  if (found) head.append(` · ${about.axes.labels[0]} ${fixed(found.valence)} · ${about.axes.labels[1]} ${fixed(found.arousal)} · ${found.emotion}`);
-  if (action) head.append(" ", action);
+  if (message.title) head.append(`, ${message.title}`);
+  const scores = found && `${about.axes.labels[0]} ${fixed(found.valence)} · ${about.axes.labels[1]} ${fixed(found.arousal)}`;
+  if (found) head.append(" ", make("span", { className: "reading" }, `reads as ${found.emotion} · ${scores}`));
   const text = make("div", { className: "text", tabIndex: 0 }), hasTokens = message.tokens?.length;
   if (hasTokens) {
     // A template may trim a message, so what surrounds its tokens is put back.
@@ -223,7 +223,7 @@ function messageNode(message, turn, action) {
     const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
     if (step) point(Math.max(0, Math.min(at + step, text.children.length - 1)));
   };
-  return make("div", { className: "message" }, head, text);
+  return make("div", { className: "message" }, head, text, action ?? "");
 }
 
 function turnNode(message, turn) {
@@ -253,6 +253,7 @@ function showKey() {
     node.style.background = tint(share);
     return node;
   };
+  $("colour").parentNode.hidden = !name;
   $("coloured-feature-label").hidden = kind !== "feature";
   const ends = kind === "feature" ? [swatch(0, "0"), swatch(1, "its peak")] : [swatch(-1, `−${full}σ`), swatch(0, "0"), swatch(1, `+${full}σ`)];
   $("key").replaceChildren(...(name ? ends : []));
