@@ -45,6 +45,8 @@ class Writer(Lab):
     """The strengths at which the axes, though no other direction, bring perplexity to 1.5 times the baseline's."""
     ablated: float = 0.0
     asking: float = 3.0
+    spread: float = 0.7
+    """Of the prompts' own scores."""
 
     def __post_init__(self):
         self.random, self.prompts, self.replies = (
@@ -54,7 +56,7 @@ class Writer(Lab):
         )
         self.slopes = self.stray * self.random.normal(size=(2, D_MODEL))
         self.slopes[:, :2] += [[self.gain, self.leak], [self.leak, self.gain]]
-        self.levels = self.random.normal(0, 0.7, (self.count, 2))
+        self.levels = self.random.normal(0, self.spread, (self.count, 2))
         tokens = torch.from_numpy(self.random.normal(size=(D_MODEL, D_MODEL))).float().expand(MODEL.n_layers, -1, -1)
         self.model = SimpleNamespace(
             pushing=lambda direction, strength, **_: (Edit(direction, strength),),
@@ -181,6 +183,9 @@ WORLDS = [
     World("effect", "a direction like any other", partial(effect, stray=0.3), false="effect"),
     World("effect", "a direction that only hurts fluency", partial(effect, harm=6, breaks=(-4.5, 40)), false="effect"),
     World("effect", "a small effect", partial(effect, gain=0.13), weak="effect"),
+    World(
+        "effect", "a small effect on prompts that differ widely", partial(effect, gain=0.13, spread=8), weak="effect"
+    ),
     World("effect", "an outcome that asking does not move", partial(effect, asking=0), weak="effect"),
     World("behaviour", "preferences follow pleasantness", partial(predicts, pleasant=1.5), true="predicts"),
     World("behaviour", "preferences follow another trait", partial(predicts, other=1.5), false="predicts"),

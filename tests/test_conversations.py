@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions.data.conversations import messages_of
+from mi_emotions.data.texts import Texts
 from mi_emotions.models.plain import Plain
 
 TEXTS = [
@@ -196,3 +197,11 @@ def test_a_transcript_may_pass_4096_tokens():
     messages = chat([" ".join(story.text for story in short_stories()[at : at + 8]) for at in range(0, 152, 8)] * 2)
     tokens = me.probes(model, stories=short_stories()).tokens(model, messages, ["sad"])
     assert len(tokens) > 4096 and tokens["turn"].max() == 37 and torch.tensor(tokens["sad"]).isfinite().all()
+
+
+def test_a_records_own_fields_are_kept_on_each_of_its_turns(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"id": 7, "text": "x", "messages": chat(["Hi.", "Hello."])}, indent=1))
+    assert [(row.cells["id"], row.cells["input_text"], row.text) for row in Texts(tmp_path / "a.json")] == [
+        ("7", "x", "Hi."),
+        ("7", "x", "Hello."),
+    ]

@@ -58,7 +58,7 @@ def test_two_tabs_at_once_each_get_what_generate_gives(ask, bench):
 
 
 def test_the_numbers_are_those_of_read_and_colour(ask, bench):
-    (found,), probes = ask("read", coloured_feature=3), bench.for_use(bench.parts["probes"])
+    (*_, found), probes = ask("read", coloured_feature=3), bench.for_use(bench.parts["probes"])
     table = me.read(bench.model(), bench.axes, [TALK], probes=probes)
     assert [turn["reading"]["emotion"] for turn in found["turns"]] == list(table["emotion"])
     assert [turn["reading"]["probes"][0] for turn in found["turns"]] == pytest.approx(list(table[probes.names[0]]))

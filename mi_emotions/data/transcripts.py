@@ -61,7 +61,9 @@ def chats_in(files: Sequence[Path], also: Sequence[str], columns: Columns) -> It
         for number, record in _records(path):
             if not isinstance(messages := _messages_in(record, columns), list):
                 raise InputError(f"{name}, row {number}: a conversation needs `messages`, which is a list.")
-            yield name, ((number, message, {}) for message in messages)
+            fields = record.items() if hasattr(record, "items") else ()
+            others = _renamed({key: str(x) for key, x in fields if isinstance(x, str | int | float)})
+            yield name, ((number, message, others) for message in messages)
 
 
 def _from_table(name: str, rows: Iterable[Row]) -> Iterator[Chat]:
@@ -86,9 +88,12 @@ def _from_table(name: str, rows: Iterable[Row]) -> Iterator[Chat]:
 
 
 def _others(row: Row) -> dict[str, str]:
+    return _renamed({key: cell for key, cell in row.cells.items() if key not in (row.names["role"], row.names["text"])})
+
+
+def _renamed(cells: Mapping[str, str]) -> dict[str, str]:
     """The user's own columns. One with a name that we give to another gets the prefix `input_`."""
-    used, ours = (row.names["role"], row.names["text"]), ("conversation", "turn", "role", "text")
-    return {"input_" * (fold(key) in ours) + key: cell for key, cell in row.cells.items() if key not in used}
+    return {"input_" * (fold(key) in ("conversation", "turn", "role", "text")) + key: x for key, x in cells.items()}
 
 
 def turn_rows(chats: Iterable[Chat]) -> Iterator[TextRow]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby, islice
 from pathlib import Path
 from queue import SimpleQueue
+from threading import main_thread
 from typing import Any
 
 from mi_emotions import progress
@@ -86,6 +87,7 @@ class Actions:
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
     def read(self, view: View) -> Events:
+        yield from [{}, {}]  # a request that was given up while it waited ends at these writes
         gauges, messages = self._gauges(view), view.conversation
         turns = [
             {"reading": turn.reading and turn.reading._asdict(), "tokens": turn.tokens, "values": _rounded(turn.values)}
@@ -171,11 +173,11 @@ def _rounded(rows: list[list[float]]) -> list[list[float]]:
 
 
 def _with_progress(work: Callable[[], object]) -> Events:
-    """If the tab closes, the work stops at its next step. What it finished stays in the store."""
+    """If the tab closes or the server ends, the work stops at its next step. What it finished stays in the store."""
     told, is_wanted = SimpleQueue[dict[str, Any] | None](), True
 
     def tell(label: str, done: int, total: int) -> None:
-        if not is_wanted:
+        if not (is_wanted and main_thread().is_alive()):
             raise InterruptedError
         told.put({"label": label, "done": done, "total": total})
 

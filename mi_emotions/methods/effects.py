@@ -19,7 +19,8 @@ from mi_emotions.methods.verdicts import Verdict, decide
 CONTROLS, CONTROL_PROMPTS = 19, 8
 """Control directions, and the prompts on which they and the real direction are ranked."""
 MATTERS = 0.3
-"""To refute an effect, a rank correlation of this size must be ruled out."""
+"""To refute an effect, a rank correlation of this size must be ruled out. That alone is not enough, since prompts that
+differ widely make it small."""
 MIN_UNITS, TUNING_EVERY, FLUENCY_LIMIT = 8, 4, 1.5
 TOO_FEW = f"A verdict needs {MIN_UNITS} different prompts or seeds beside those that the range was chosen on."
 
@@ -255,18 +256,18 @@ def verdict(claim: str, found: Following, sign: int = 0) -> Verdict:
         return estimate.exceeds(bar) if side > 0 else estimate.falls_short(-bar)
 
     side = next((side for side in sides if beyond(found.span, side) and (found.rank_p or 1) <= ALPHA), 0)
+    is_absent = all(beyond(found.rho, -way, -MATTERS) and not beyond(found.span, way) for way in sides)
     result = Verdict(
         claim=claim,
-        verdict=decide(bool(side), all(beyond(found.rho, -side, -MATTERS) for side in sides)),
+        verdict=decide(bool(side), is_absent),
         evidence=f"From strength {low:+g} to {high:+g}, over {found.units} prompts or seeds, the outcome changes by "
         f"{found.span:+.2f} and follows strength with ρ = {found.rho}. Among {len(found.control_spans)} control "
         f"directions, {show_p(found.rank_p)}."
         if high > low
         else "No strength that was tried stayed fluent.",
         rule=f"Holds if the change's interval leaves out 0, also with perplexity allowed for; its rank p among the "
-        f"control directions is at most {ALPHA}; and the replies stay fluent. Otherwise it does not hold if ρ's "
-        "interval rules "
-        f"out {MATTERS} and asking for each end moves the outcome.",
+        f"control directions is at most {ALPHA}; and the replies stay fluent. It does not hold if the change is not "
+        f"sure, ρ's interval rules out {MATTERS}, and asking for each end moves the outcome.",
     )
     if side:
         spoilt = " or ".join(f"{strength:+g}" for strength in found.not_fluent)

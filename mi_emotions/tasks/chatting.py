@@ -57,7 +57,7 @@ class Step(NamedTuple):
     pieces: list[str | None]
     """The new token of each reply, or None once it has ended."""
     values: list[list[float]]
-    """Of the token before it, which the model has only now taken in. They include the push."""
+    """Of the token before it, which the model has only now taken in. They include a push at or before their layer."""
 
 
 class Turn(NamedTuple):

@@ -9,7 +9,7 @@ const MISSING = {
 };
 const HINT = "Point at a token, or tab to a message and use the arrow keys, to see its strongest emotions.";
 const tab = String(Math.random()), sliders = {};
-let about = { probes: [], emotions: [], missing: [] }, ranges = {}, opened = [], target = null, running = null;
+let about = { probes: [], emotions: [], missing: [] }, ranges = {}, opened = [], target = null, running = null, rangesAsked = 0;
 // A message has a role and content, and may have a title, tokens, names, values, a reading and the `other` reply.
 let chat = JSON.parse(sessionStorage.chat ?? "[]");
 
@@ -30,6 +30,7 @@ const signed = (x, digits = 1) => (x < 0 ? "−" : "+") + Math.abs(x).toFixed(di
 const fixed = (x) => x?.toFixed(2) ?? "–";
 const plain = (messages) => messages.map(({ role, content }) => ({ role, content }));
 const probeOf = (name) => about.probes.find((probe) => probe.emotion === name);
+const isOfAxes = (name) => name in (about.axes?.points ?? {});
 const marked = (name) => name + (probeOf(name)?.beats_words === false ? "†" : "");
 
 // Requests
@@ -125,6 +126,7 @@ function keep(messages) {
 
 async function readInto(messages, last, signal) {
   const { names, turns } = await answer("read", { messages: plain([...messages, last]) }, signal);
+  if (!about.axes && turns.some((turn) => turn.reading)) await refresh(); // another tab has computed them
   [...messages, last].forEach((message, at) => Object.assign(message, turns[at], { names }));
 }
 
@@ -137,7 +139,7 @@ async function read(messages = chat) {
     await answer("prepare", {}, signal);
     if (last.other) await readInto(before.map((message) => ({ ...message })), last.other, signal);
     showChat();
-  }, true);
+  }, messages === chat);
 }
 
 // Until the first token comes, nothing in the conversation changes.
@@ -166,14 +168,13 @@ async function reply(asked, whenBegun = () => {}) {
       });
       $("chat").scrollTop = $("chat").scrollHeight;
     }
-  });
-  keep(chat);
+  }).finally(() => keep(chat));
   await read();
 }
 
 async function send() {
   const content = $("message").value;
-  if (isFree() && content.trim()) await reply([...chat, { role: "user", content }], () => ($("message").value = ""));
+  if (isFree() && content.trim()) await reply([...chat, { role: "user", content }], () => ($("message").value = $("message").value.replace(content, "")));
 }
 
 function tint(share) {
@@ -259,7 +260,8 @@ function showKey() {
   $("key").replaceChildren(...(name ? ends : []));
   const r = about.axes?.held_out_r[about.axes.labels.indexOf(label)];
   const axis = r == null ? "This axis has no held-out test." : `The turns' ${label} agrees with people on held-out emotions at r = ${fixed(r)}.`;
-  $("trust").textContent = { axis: [axis, ...(about.axes?.withheld ?? [])].join(" "), probe: grade(label) }[kind] ?? "";
+  const feature = "A feature's peak is its largest activation on the stories, or 1 if it never fired there.";
+  $("trust").textContent = { axis: [axis, ...(about.axes?.withheld ?? [])].join(" "), probe: grade(label), feature }[kind] ?? "";
 }
 
 function grade(name) {
@@ -341,7 +343,7 @@ function showSliders() {
     const [low, high] = range ?? [0, 0], past = value < low || value > high ? " This is outside that range." : "";
     Object.assign(box.querySelector(".band div").style, { left: percent(low), right: percent(-high) });
     const fluent = range ? `Stories stayed fluent from ${signed(low)} to ${signed(high)}.${past}` : "No fluent range is measured.";
-    box.querySelector(".fluent").textContent = [name === "strength" ? grade(view().steer.emotion) : "", fluent].join(" ");
+    box.querySelector(".fluent").textContent = [name === "strength" && !isOfAxes(view().steer.emotion) ? grade(view().steer.emotion) : "", fluent].join(" ");
     box.querySelector("button").hidden = Boolean(range);
   }
   $("feature-label").hidden = $("extra").value !== "feature";
@@ -349,7 +351,8 @@ function showSliders() {
 
 async function fetchRanges() {
   showSliders();
-  ranges = await answer("ranges");
+  const own = ++rangesAsked, found = await answer("ranges");
+  if (own === rangesAsked) ranges = found;
   showSliders();
 }
 
@@ -368,7 +371,7 @@ async function refresh() {
   const feature = about.features ? [["feature", "an SAE feature"]] : [], sorted = (names) => [...names].sort();
   const probes = sorted(about.probes.map((probe) => probe.emotion)).map((name) => [`probe ${name}`, marked(name)]);
   fill($("colour"), [...(about.axes?.labels ?? []).map((label) => [`axis ${label}`, label]), ...feature, ...probes]);
-  fill($("extra"), [["", "nothing"], ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, marked(name)])]);
+  fill($("extra"), [["", "nothing"], ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, isOfAxes(name) ? name : marked(name)])]);
   $("feature").max = $("coloured-feature").max = about.features - 1;
   showKey();
   keep(chat);
@@ -391,7 +394,10 @@ async function compute(name) {
 async function open(name, blob) {
   if (blob.size > MAX_FILE_BYTES) throw new Error("The page opens up to 5 MB. `mi-emotions read` takes larger files.");
   const url = await new Promise((done) => Object.assign(new FileReader(), { onload: (event) => done(event.target.result) }).readAsDataURL(blob));
-  opened = (await answer("open", { name, data: url.split(",")[1] ?? "", messages: [] })).chats;
+  let chats;
+  await busy("Opening…", async (signal) => ({ chats } = await answer("open", { name, data: url.split(",")[1] ?? "", messages: [] }, signal)));
+  if (!chats) return;
+  opened = chats;
   fill($("opened"), opened.map((_, at) => [at, `Conversation ${at}`]));
   $("opened").hidden = opened.length < 2;
   await read(opened[0]);
@@ -450,6 +456,7 @@ $("message").onkeydown = (event) => {
   event.preventDefault();
   reporting(send)();
 };
+window.onpagehide = () => keep(chat);
 document.onkeydown = (event) => event.key === "Escape" && !isFree() ? running.abort() : undefined;
 await reporting(async () => {
   await refresh();
