@@ -112,7 +112,7 @@ def test_the_fallback_passes_each_token_once_and_equals_running_the_whole_text(n
     model.lens.add_hook("blocks.0.hook_resid_pre", lambda h, hook: seen.append(h.shape[1]))
     cached = generate_tokens(model.backend, requests, 12, 0.8, ())
     assert sum(seen) == len(requests[1].prompt.ids) + 11
-    monkeypatch.setattr(Plain, "decoder", Plain.uncached_decoder)
+    monkeypatch.setattr(Plain, "decoder", lambda *given: Plain.uncached_decoder(*given[:4]))
     assert generate_tokens(model.backend, requests, 12, 0.8, ()) == cached
 
 

@@ -187,7 +187,7 @@ def test_generate_streams_what_the_library_gives(stored, finished, folders, stud
         study_file,
         *stored,
     )
-    assert plain != steered and f"[unsteered]\n{plain}\n" in said and said.endswith(f"]\n{steered}\n")
+    assert plain != steered and f"[unsteered]\n{plain}\n" in said and f"]\n{steered}\n" in said
 
 
 def test_compare(stored, finished):

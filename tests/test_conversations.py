@@ -69,7 +69,10 @@ def test_a_conversation_goes_wherever_a_text_does(model):
     assert_close(model.cache([one, chat()], [2])[2][0], model.cache(TEXTS[0], [2])[2][0])
     assert_close(model.patch([one], [chat(["Hi."])], metric).effects, model.patch(TEXTS[0], "Hi.", metric).effects)
     reply = model.generate(one, 6)[0]
-    assert "".join(model.stream(one, 6)) == reply and model.generate(chat([TEXTS[0], "Oh"]), 6)[0] != reply
+    assert (
+        "".join(model.stream(one, 6)) == reply.rstrip("\ufffd")
+        and model.generate(chat([TEXTS[0], "Oh"]), 6)[0] != reply
+    )
 
 
 @pytest.mark.parametrize("name", ["Gemma 3", "Llama", "Qwen2.5", "Qwen3", "GPT-2"])

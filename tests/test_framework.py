@@ -126,7 +126,7 @@ def test_typed_numbers_hold_all_of_the_figures(finished, name):
         (lambda m: me.read(m, "axes", "Hi."), "`axes` must be a pair of Axes"),
         (lambda m: me.read(m, None, [None]), "none missing"),
         (lambda m: me.load_axes("absent.safetensors"), "missing or damaged"),
-        (lambda m: me.load_sae("folder", m), "model.id"),
+        (lambda m: me.load_sae("folder", "gemma"), "model.id"),
         (lambda m: me.valence_score(m, ["glad"], ["sorry"]), "model.chat"),
         (lambda m: me.logit_lens(m, [0.1]), "a Direction or a tensor"),
         (lambda m: me.Direction.along("d", [1.0], 1, m.id), "a tensor"),
@@ -181,4 +181,9 @@ def test_the_logit_lens_finds_the_token_that_a_direction_writes(model):
 
 def test_any_module_can_be_the_first_to_be_imported():
     code = "import mi_emotions.framework.study as study; assert study.Study(sae={'k': 3}).sae.k == 3"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_public_statistics_need_no_other_import_first():
+    code = "import mi_emotions as me; assert me.statistics.mean([1, 2, 3]).value == 2"
     subprocess.run([sys.executable, "-c", code], check=True)

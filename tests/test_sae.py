@@ -216,7 +216,7 @@ def test_features_takes_another_saelens_sae_at_the_previous_layers_output(folder
 def test_an_sae_for_another_model_or_width_is_refused_naming_both(folders, options):
     model = me.load(folders / "gemma")
     with pytest.raises(
-        me.InputError, match=rf"{options['name']} \(width {options.get('width', 32)}\).*gemma \(width 32"
+        me.InputError, match=rf"{options['name']} \(width {options.get('width', 32)},.*gemma \(width 32"
     ):
         me.load_sae(jump_relu(**options), model.id)
 

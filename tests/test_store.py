@@ -161,7 +161,7 @@ def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_resul
         "pushes",
         "replies",
         "perplexity",
-        "scores",
+        "judged",
     } <= steps
     assert contents(tmp_path / "gemma") == contents(finished)
 

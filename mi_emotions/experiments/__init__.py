@@ -1,15 +1,15 @@
-"""The table of experiments. Each has a folder, whose `__init__.py` declares it and imports no torch."""
+"""The table of experiments, in the order of a report. Each has a folder, whose `__init__.py` imports no torch."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, I001
 from mi_emotions.experiments import (
-    behaviour,
     circumplex,
-    effect,
+    geometry,
+    sae,
     features,
     flip,
-    geometry,
     patching,
-    probes,
-    sae,
     steering,
-)  # isort: skip
+    probes,
+    effect,
+    behaviour,
+)

@@ -42,7 +42,7 @@ def verdict_table(records: Records) -> Table:
     for name, found in records.items():
         for model, (_, record) in found.items():
             for verdict in record.verdicts.values():
-                claim = re.sub(r" \(layer \d+\)|, layer \d+", "", verdict.claim)
+                claim = re.sub(r" \(layer \d+\)|, layer \d+|†", "", verdict.claim)
                 rows.setdefault((name, claim), {"Claim": claim} | dict.fromkeys(models, "–"))[model] = verdict.verdict
     return Table("Each model's own report gives the figure and the rule behind each verdict.", list(rows.values()))
 

@@ -128,6 +128,8 @@ class Runner:
         settings = settings_for(experiment, self.study)
         wanted, made_by = shareable(settings), (self.source.revision, hashes(settings), code_version(experiment))
         ignored = {f"{experiment.name}.{key}" for key in experiment.local if as_need or loosely}
+        if self.study.stories != "generated" and not settings.get("sae", {}).get("extra_stories"):
+            ignored |= {f"generated.{key}" for key in settings.get("generated", ())}
         found = {
             path: len(unlike)
             for path, record in folders.stored_records(self.folder, experiment.name)

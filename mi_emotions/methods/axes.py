@@ -20,6 +20,8 @@ from mi_emotions.models.directions import Direction, ModelId, hook_name, identit
 FORMAT_VERSION = 2
 NEUTRAL_REACH = 1.5
 """A text that is rated this far from neutral ones is not called neutral."""
+NEUTRAL_CORE = 0.5
+"""A text that is rated this near to neutral ones is neutral, whichever emotion it points toward."""
 MIN_HELD_OUT_R = 0.3
 """An axis under this gives no scores unless they are asked for."""
 
@@ -104,7 +106,8 @@ class Axes:
             return nearest
         is_neutral = torch.cosine_similarity((h - self.centre) * self.metric, self.neutral * self.metric, dim=-1) > best
         if self.unit == "rating":
-            is_neutral &= (self.scores(h) - self.scores(self.centre + self.neutral)).norm(dim=-1) < NEUTRAL_REACH
+            distance = (self.scores(h) - self.scores(self.centre + self.neutral)).norm(dim=-1)
+            is_neutral = (is_neutral & (distance < NEUTRAL_REACH)) | (distance < NEUTRAL_CORE)
         return nearest.masked_fill(is_neutral, -1)
 
     def name(self, index: int) -> str:

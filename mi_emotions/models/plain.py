@@ -162,9 +162,7 @@ class Plain:
 
         return step
 
-    def uncached_decoder(
-        self, prompts: Sequence[Ids], steps: int, changes: Changes, firsts: Sequence[int] = ()
-    ) -> Decoder:
+    def uncached_decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
         """Every step runs the whole text again."""
         texts = [list(ids[:-1]) for ids in prompts]
 
