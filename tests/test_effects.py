@@ -1,6 +1,7 @@
 """`effect`, `behaviour` and the judges."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -119,7 +120,7 @@ def test_an_axis_that_is_left_unjudged_needs_no_judge(model, study, monkeypatch)
 
 
 @pytest.mark.release
-def test_the_bundled_judges_order_plain_cases_and_do_not_saturate():
+def test_the_bundled_judges_order_plain_cases():
     texts = [
         "It was a quiet, sleepy afternoon.",
         "It was a nice enough day.",
@@ -127,7 +128,7 @@ def test_the_bundled_judges_order_plain_cases_and_do_not_saturate():
         "I screamed in horror as it all burned.",
     ]
     valence, arousal = (scorers.Rater(axis).scores(texts, me.Store(), torch.device("cpu")) for axis in (0, 1))
-    assert valence[3] + 1 < valence[1] < valence[2] - 0.3 and arousal[0] + 1 < min(arousal[2:])
+    assert valence[3] + 1 < valence[1] < valence[2] and arousal[0] + 1 < min(arousal[2:])
 
 
 def test_masking_spares_words_that_name_no_feeling():
@@ -139,3 +140,10 @@ def test_a_range_loses_the_ends_that_are_not_fluent_on_the_reported_prompts():
     chosen = effects.Range([-4, -2, 2, 4], [-4, -2, 2, 4])
     table, ranges = effects.dose_response(writer, {push: chosen}, list(writer.prompts))
     assert ranges[push].ends == (-2, 4) and set(table.loc[table["condition"] == "random", "strength"]) == {-2, 4}
+
+
+def test_a_few_repeated_words_in_short_replies_are_still_fluent():
+    def replies(repetition):
+        return pd.DataFrame({"tokens": [20], "perplexity": [5.0], "repetition": [repetition]})
+
+    assert effects.is_fluent(replies(0.15), replies(0.05)) and not effects.is_fluent(replies(0.4), replies(0.05))

@@ -22,6 +22,8 @@ MATTERS = 0.3
 """To refute an effect, a rank correlation of this size must be ruled out. That alone is not enough, since prompts that
 differ widely make it small."""
 MIN_UNITS, TUNING_EVERY, FLUENCY_LIMIT = 8, 4, 1.5
+SLIGHT_REPETITION = 0.15
+"""A smaller share counts as this one. In short replies, one repeated word would otherwise end the fluent range."""
 TOO_FEW = f"A verdict needs {MIN_UNITS} different prompts or seeds beside those that the range was chosen on."
 
 
@@ -80,7 +82,9 @@ def split(seeds: Iterable[int]) -> tuple[list[int], list[int]]:
 def ratios(rows: Any, baseline: Any) -> tuple[float, float]:
     """Perplexity's geometric mean and repetition's mean, as multiples of the baseline's."""
     perplexity = np.exp(np.log(rows["perplexity"]).mean() - np.log(baseline["perplexity"]).mean())
-    return perplexity, max(rows["repetition"].mean(), 0.01) / max(baseline["repetition"].mean(), 0.01)
+    return perplexity, max(rows["repetition"].mean(), SLIGHT_REPETITION) / max(
+        baseline["repetition"].mean(), SLIGHT_REPETITION
+    )
 
 
 def is_fluent(rows: Any, baseline: Any) -> bool:
