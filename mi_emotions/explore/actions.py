@@ -43,7 +43,6 @@ class Actions:
                 "points": dict(zip(axes.emotions, points, strict=True)),
                 "held_out_r": axes.held_out_r,
                 "withheld": Reader(bench.model(), axes).withheld(),
-                "steering_layer": bench.steering_layer,
             }
             about["emotions"] = list(axes.emotions)
         if "probes" in bench.at_hand:

@@ -18,7 +18,6 @@ from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, row_lik
 from mi_emotions.report.drawing import BLUE, GREEN, GREY, RED
 
 DIRECTIONS = {"good": (BLUE, "-o"), "bad": (RED, "--^"), "unembedding": (GREEN, ":s")}
-PROMPTS_SHOWN = 4
 
 
 def blocks(result: Steering) -> list[Block]:
