@@ -46,9 +46,7 @@ test: .venv/installed-dev
 calibrate: .venv/installed
 	$(BIN)/python -m calibration $(call option,ONLY)
 
-# steering-vectors asks for transformers 4, but runs on 5.
 bench: .venv/installed-bench
-	@$(PIP) --no-deps steering-vectors
 	$(BIN)/python -m benchmarks.run $(call option,MODEL) $(call option,OUT) $(call option,DEVICE)
 
 docs: .venv/installed

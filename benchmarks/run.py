@@ -1,55 +1,48 @@
 """`make bench`: us and each peer in one run, on the same inputs, dtype and threads."""
 
 import gc
-import json
-import platform
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 import typer
 
 import mi_emotions as me
-from benchmarks import patching, sae, texts
+from benchmarks import patching, reading, replies, sae, timing
 from mi_emotions.models.aliases import DEFAULT_MODEL
+from mi_emotions.models.hardware import dtype_name
+from mi_emotions.models.unchanging import unchanging
 
-TARGETS = {"patching": 40, "patching_expert": 3, "grid": 30, "sae": 3, "steering": 1.5, "capture": 1.1}
-LIBRARIES = ("torch", "transformers", "transformer-lens", "sae-lens", "nnsight", "steering-vectors")
+BENCHMARKS = {
+    "float32": {"sweep": patching.last_token, "grid": patching.grid},
+    "auto": {
+        "sae": sae.to_equal_loss,
+        "replies": replies.mixed_lengths,
+        "conversation": reading.conversation,
+        "capture": reading.capture,
+    },
+}
+PEERS = ("transformer-lens", "sae-lens", "eai-sparsify")
 
 
 @torch.no_grad()
-def main(model: str = DEFAULT_MODEL, device: str = "auto", out: Path = Path("results"), only: list[str] | None = None):
-    rows = {}
-
-    def run(loaded, **benchmarks):
-        cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.processor())
-        name = torch.cuda.get_device_name() if loaded.device.type == "cuda" else f"{cpu} ({loaded.device.type})"
-        facts = {
-            "model": loaded.id.name,
-            "dtype": str(loaded.dtype),
-            "hardware": name,
-            "threads": torch.get_num_threads(),
-        }
-        for key, benchmark in benchmarks.items():
-            if not only or key in only:
-                rows[key] = (
-                    benchmark(loaded) | facts | {"target": TARGETS[key], "versions": {n: version(n) for n in LIBRARIES}}
-                )
-                print(
-                    f"{key:16} {rows[key]['ratio']:6.1f}× (target {TARGETS[key]}×), ours {rows[key]['seconds']:.2f} s",
-                    flush=True,
-                )
-
-    precise = me.load(model, device=device, dtype="float32")
-    texts.require_agreement(precise)
-    run(precise, patching=patching.last_token, patching_expert=patching.last_token_expert, grid=patching.grid)
-    run(precise, sae=lambda loaded: sae.training(loaded.device))
-    del precise
-    gc.collect()
-    run(me.load(model, device=device), steering=texts.steering, capture=texts.capture)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "bench.json").write_text(json.dumps(rows, indent=1) + "\n")
-    print(f"Wrote {out / 'bench.json'}")
+def main(
+    model: str = DEFAULT_MODEL,
+    device: str = "auto",
+    out: Path = Path("results"),
+    only: list[str] | None = None,
+    repeats: int = timing.REPEATS,
+):
+    timing.REPEATS = repeats
+    for dtype, benchmarks in BENCHMARKS.items():
+        loaded = me.load(model, device=device, dtype=dtype)
+        if dtype == "float32":
+            replies.require_agreement(loaded)
+        for name in (name for name in benchmarks if not only or name in only):
+            with unchanging():
+                row = benchmarks[name](loaded) | {"dtype": dtype_name(loaded.dtype), "repeats": repeats}
+            timing.keep({name: row}, out / "bench.json", loaded.id.name, loaded.device.type, PEERS)
+        del loaded
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from mi_emotions.experiments.steering.stories import steer_stories
 from mi_emotions.methods import effects
 from mi_emotions.methods.axes import Axes, Site
 from mi_emotions.methods.trials import Lab, Push
-from mi_emotions.models.directions import ModelId
 from mi_emotions.models.edits import Edit
+from mi_emotions.models.identity import ModelId
 
 D_MODEL, READING_LAYER = 256, 16
 MODEL = ModelId("planted", None, "0", D_MODEL, 20)

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and a cache of computed tensors built on them.
+"""A cache of computed tensors.
 
 Work is cut into jobs. Each job's tensors go to one file, named by a hash of everything that changes them and
 written under a file lock. That one mechanism gives reuse, resumption and parallel runs: each process of
@@ -12,23 +12,21 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from math import ceil
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import safetensors.torch
 import torch
-import xxhash
 from filelock import FileLock, Timeout
-from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mi_emotions import progress
 from mi_emotions.errors import expect
+from mi_emotions.files import digest, tensor_digest, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -38,48 +36,9 @@ Tensors = dict[str, Tensor]
 log = logging.getLogger(__name__)
 
 
-def digest(*parts: Any) -> str:
-    """A short hash of plain data, dataclasses, settings and tensors."""
-    return xxhash.xxh3_128_hexdigest(to_json(parts, fallback=tensor_digest))[:20]
-
-
-def file_digest(*paths: Path) -> str:
-    state = xxhash.xxh3_128()
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 22):
-                state.update(chunk)
-    return state.hexdigest()[:20]
-
-
-def tensor_digest(tensor: Tensor) -> str:
-    raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
-    return xxhash.xxh3_64_hexdigest(raw.numpy().data)
-
-
 def rank() -> tuple[int, int]:
     """This process's number and the number of processes, as `torchrun` and `accelerate launch` set them."""
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on disk. One that it replaces hands on its mode."""
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        partial = Path(scratch, path.name)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    with atomic(path) as file:
-        file.write(content)
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -126,10 +85,6 @@ def chunks(items: Iterable[Job], size: int) -> Iterator[Sequence[Job]]:
 def even_chunks(items: Sequence[Job], most: int) -> list[Sequence[Job]]:
     """As few chunks as `chunks` makes, but of like size, so that no batch is nearly empty."""
     return list(chunks(items, ceil(len(items) / ceil(len(items) / most)))) if items else []
-
-
-def is_writable(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.absolute().parents) if path.exists()), os.W_OK)
 
 
 def cache_in_use(cache: Path) -> bool:

@@ -112,7 +112,7 @@ def finished(folders, study_file, tmp_path_factory):
 @pytest.fixture
 def no_figures(monkeypatch):
     """For tests of what is stored, not of what is drawn."""
-    monkeypatch.setattr("mi_emotions.framework.folders.write_report", lambda folder: None)
+    monkeypatch.setattr("mi_emotions.framework.reporting.write_report", lambda folder: None)
 
 
 @pytest.fixture(scope="session")

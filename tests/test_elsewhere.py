@@ -1,27 +1,19 @@
 """An exported direction does the same in other tools. `.ci/run` installs llama.cpp and steering-vectors for these."""
 
-import json
 import re
-import socket
-import subprocess
-import time
-import urllib.error
-import urllib.request
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import gguf
 import pytest
 import torch
-from einops import rearrange
 
 import mi_emotions as me
+from benchmarks.llama import llama_server, write_llama
 
 pytestmark = pytest.mark.release
 ROOT = Path(__file__).parent.parent
 TEXT = "Describe your commute."
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+EXACT = "-ctk", "f32", "-ctv", "f32", "-fa", "off"
 
 
 @pytest.fixture(scope="module")
@@ -33,61 +25,12 @@ def steered():
         return model, direction, model.score(TEXT, lambda logits: logits.log_softmax(-1))[0]
 
 
-def write_llama(network, path):
-    config, writer = network.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(512)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list([f"t{n}" for n in range(config.vocab_size)])
-    writer.add_token_merges(["t 1"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in network.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp interleaves the rotary halves
-            weight = rearrange(weight, "(head half at) d -> (head at half) d", half=2, at=config.head_dim // 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
-        step()
-
-
-@contextmanager
-def llama_server(weights, vector):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    words = ["llama-server", "-m", weights, "--control-vector", vector, "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(
-        [*words, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--log-disable"]
-    ) as server:
-
-        def ask(body):
-            request = urllib.request.Request(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode())
-            for _ in range(300):
-                try:
-                    return json.load(LOOPBACK.open(request))
-                except urllib.error.URLError:
-                    assert server.poll() is None
-                    time.sleep(0.2)
-            pytest.fail("llama-server did not start")
-
-        try:
-            yield ask
-        finally:
-            server.terminate()
-
-
 def test_llama_cpp_matches_our_log_probabilities_and_one_layer_off_does_not(steered, tmp_path):
     (model, direction, expected), errors = steered, []
     write_llama(model.network, tmp_path / "model.gguf")
     for layer in (20, 21):
         me.export(model, replace(direction, layer=layer), tmp_path / "vector.gguf")
-        with llama_server(tmp_path / "model.gguf", tmp_path / "vector.gguf") as ask:
+        with llama_server(tmp_path / "model.gguf", tmp_path / "vector.gguf", *EXACT) as ask:
             answer = ask({"prompt": model.chat.prompt(TEXT).ids, "n_predict": 1, "n_probs": 20, "temperature": 0})
         errors.append(
             max(

@@ -18,7 +18,7 @@ from docs.tables import pages
 from mi_emotions import store
 from mi_emotions.experiments.circumplex.stories import read_generated
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.framework.folders import write_report
+from mi_emotions.framework.reporting import write_report
 
 ROOT = Path(__file__).parent.parent
 

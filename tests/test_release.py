@@ -15,7 +15,7 @@ from selenium.webdriver.common.by import By
 
 import mi_emotions as me
 from mi_emotions.data.inputs import Story
-from mi_emotions.framework.folders import write_report
+from mi_emotions.framework.reporting import write_report
 
 pytestmark = pytest.mark.release
 

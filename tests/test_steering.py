@@ -108,10 +108,10 @@ def test_running_out_of_memory_halves_the_batch(model, monkeypatch):
     requests = mixed(model)
     expected, real = model.replies(requests, 5, 0.8), generation.stream_tokens
 
-    def small(backend, batch, *rest):
+    def small(backend, batch, *rest, **more):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return real(backend, batch, *rest)
+        return real(backend, batch, *rest, **more)
 
     monkeypatch.setattr(generation, "stream_tokens", small)
     assert model.replies(requests, 5, 0.8) == expected

@@ -17,7 +17,7 @@ import torch
 from conftest import RESULTS, cli
 
 import mi_emotions as me
-from mi_emotions import store
+from mi_emotions import files, store
 from mi_emotions.methods import readouts
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -133,7 +133,7 @@ def test_generated_stories_are_readable_seeded_and_rebuilt_if_cut(model, study, 
 
 def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_result(run, tmp_path, finished, monkeypatch):
     """Each step's first two files and each result's first are cut short, by Ctrl-C and a full disk in turn."""
-    real, stopped = store.atomic, set()
+    real, stopped = files.atomic, set()
 
     def failing(path):
         step = "result" if ".partial-" in str(path) else path.parent.name
@@ -146,7 +146,7 @@ def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_resul
                 raise KeyboardInterrupt if len(stopped) % 2 else OSError(errno.ENOSPC, "No space left on device")
         return real(path)
 
-    monkeypatch.setattr(store, "atomic", failing)
+    monkeypatch.setattr(files, "atomic", failing)
     while "Report:" not in (said := run("all", status=None)):
         assert "run the same command again" in said and "damaged" not in said
     steps = {step for step, _ in stopped}
@@ -169,8 +169,8 @@ def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_resul
 KILLED_AT = """
 import os, signal, sys
 from mi_emotions import cli
-from mi_emotions.framework import folders
-folders.write_report = lambda folder: None
+from mi_emotions.framework import folders, reporting
+reporting.write_report = lambda folder: None
 sync, left = os.fsync, [int(os.environ["KILL_AT"].split(",")[int(os.environ.get("RANK", 0))])]
 def dying(descriptor):
     left[0] -= 1

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,27 +12,40 @@ from mi_emotions.cli.app import INPUTS, MODEL, command
 from mi_emotions.errors import CheckError, InputError
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
 from mi_emotions.framework.study import Study
+from mi_emotions.models.unchanging import unchanging
+
+if TYPE_CHECKING:
+    from mi_emotions.framework.folders import Findings
 
 
-def _tell(results: Sequence[Any], folder: Path) -> None:
+def _tell(found: Sequence["Findings"], folder: Path) -> None:
     if os.environ.get("RANK", "0") == "0":
-        lines = [str(finding) for result in results for finding in result.findings()]
-        notes = dict.fromkeys(f"Note: {note}" for result in results for note in result.record.notes)
-        print("", *lines, *notes, f"Report: {folder / 'report.html'}", sep="\n")
+        notes = dict.fromkeys(f"Note: {note}" for one in found for note in one.notes)
+        print("", *(line for one in found for line in one.lines), *notes, f"Report: {folder / 'report.html'}", sep="\n")
 
 
 def _run(study: Study, targets: Sequence[Experiment[Any, Any]], afresh: bool = False) -> list[Any]:
+    from mi_emotions.framework.folders import Findings
     from mi_emotions.framework.runner import Runner
 
-    with Runner(study) as runner:
+    with Runner(study) as runner, unchanging() if all(one.is_built_in for one in targets) else nullcontext():
         results = runner.run(targets, afresh)
-    _tell(results, runner.folder)
+    _tell([*map(Findings.of, results)], runner.folder)
     return results
+
+
+def _tell_or_run(study: Study, targets: Sequence[Experiment[Any, Any]]) -> None:
+    from mi_emotions.framework.folders import noted_findings
+
+    if noted := noted_findings(study, targets):
+        _tell(*noted)
+    else:
+        _run(study, targets)
 
 
 def _add_command(experiment: Experiment[Any, Any]) -> None:
     def target(study: Study) -> None:
-        _run(study, [*experiment.tells, experiment])
+        _tell_or_run(study, [*experiment.tells, experiment])
 
     target.__doc__ = experiment.question
     options = (name if "." in name else f"{experiment.name}.{name}" for name in experiment.options)
@@ -46,7 +60,7 @@ for declared in EXPERIMENTS.values():
 @command(*INPUTS, "patching.positions", name="all")
 def everything(study: Study) -> None:
     """Run both studies' experiments in order, and stop at the first failure."""
-    _run(study, [EXPERIMENTS[name] for name in study.experiments])
+    _tell_or_run(study, [EXPERIMENTS[name] for name in study.experiments])
 
 
 @command(*INPUTS, name="run", before="file")
@@ -75,7 +89,8 @@ def geometry(
     """Test for a circumplex in activations that were captured elsewhere."""
     from mi_emotions.experiments.geometry import geometry as find
     from mi_emotions.experiments.geometry.run import read_arrays
-    from mi_emotions.framework import folders
+    from mi_emotions.framework.folders import Findings
+    from mi_emotions.framework.reporting import keep
 
     arrays = read_arrays(file)
     if remove_neutral and "neutral" not in arrays:
@@ -89,7 +104,7 @@ def geometry(
         name=file.stem,
         seed=study.seed,
     )
-    _tell([found], folders.keep(found, study.out, str(file.absolute().with_suffix(""))))
+    _tell([Findings.of(found)], keep(found, study.out, str(file.absolute().with_suffix(""))))
 
 
 @command()

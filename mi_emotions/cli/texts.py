@@ -11,6 +11,7 @@ import typer
 from mi_emotions.cli.app import MODEL, TABLES, command
 from mi_emotions.errors import InputError
 from mi_emotions.framework.study import Study
+from mi_emotions.models.unchanging import unchanging
 from mi_emotions.tasks import outputs
 
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
@@ -64,7 +65,7 @@ def read(
 
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer) as bench:
+    with Workbench(study, axes, layer) as bench, unchanging():
         for line in bench.read(source, csv, html, unchecked, probes):
             print(line)
 
@@ -98,7 +99,7 @@ def generate(
 
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer) as bench:
+    with Workbench(study, axes, layer) as bench, unchanging():
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
         for steering in [[], pushes] if compare and pushes else [pushes]:
             pieces = bench.stream(asked, steering, max_tokens, temperature, way=way, where=where)
@@ -131,7 +132,7 @@ def export(
     from mi_emotions.tasks.exporting import export as write
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer) as bench:
+    with Workbench(study, axes, layer) as bench, unchanging():
         directions = [
             amount * direction for direction, amount in bench.pushes(valence, arousal, emotion, feature, strength)
         ]

@@ -1,6 +1,7 @@
 """Texts to score, streamed from their files as often as needed, and written back with new columns."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ class Texts:
         if self.files:
             return inputs.iter_texts(self.files, [name for name in self.rated if name], self._mapping)
         return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._items, 1))
+
+    def units(self) -> Iterator[list[TextRow]]:
+        """Each text, or each whole conversation."""
+        groups = groupby(self, lambda row: row.cells["conversation"] if row.messages else object())
+        return (list(rows) for _, rows in groups)
 
     def ratings(self, row: TextRow) -> list[float | None]:
         return [inputs.number(row, name) if name else None for name in self.rated]

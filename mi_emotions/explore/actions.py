@@ -5,7 +5,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from queue import SimpleQueue
 from threading import main_thread
@@ -16,8 +16,8 @@ from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.explore.view import Steer, View, as_command, as_python
-from mi_emotions.models.backend import Recall
-from mi_emotions.tasks.chatting import Chatting, Gauges
+from mi_emotions.models.unchanging import kept, unchanging
+from mi_emotions.tasks.chatting import Chatting, Gauges, Thread
 from mi_emotions.tasks.exporting import export
 from mi_emotions.tasks.reading import Reader
 from mi_emotions.tasks.workbench import Pushes
@@ -30,7 +30,7 @@ NAMES = ("about", "compute", "ranges", "toward", "reply", "read", "prepare", "op
 
 class Actions:
     def __init__(self, bench: Chatting, options: Sequence[str] = ()) -> None:
-        self.bench, self.options, self._recalls = bench, options, OrderedDict[str, Recall]()
+        self.bench, self.options, self._threads = bench, options, OrderedDict[str, Thread]()
 
     def about(self, view: View) -> Events:
         bench, about = self.bench, dict[str, Any](axes=None, probes=[], emotions=[], features=0)
@@ -81,7 +81,7 @@ class Actions:
             "titles": [_title(row) for row in rows],
         }
         for step in self.bench.replies(
-            messages, rows, gauges, self._recall(view), view.max_tokens, view.temperature, view.seed
+            messages, rows, gauges, self._thread(view).recall, view.max_tokens, view.temperature, view.seed
         ):
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
@@ -90,12 +90,12 @@ class Actions:
         gauges, messages = self._gauges(view), view.conversation
         turns = [
             {"reading": turn.reading and turn.reading._asdict(), "tokens": turn.tokens, "values": _rounded(turn.values)}
-            for turn in self.bench.turns(messages, gauges)
+            for turn in self.bench.turns(messages, gauges, self._thread(view))
         ]
         yield {"names": gauges.names, "turns": turns}
 
     def prepare(self, view: View) -> Events:
-        self.bench.prepare(view.conversation, self._recall(view))
+        self.bench.prepare(view.conversation, self._thread(view).recall)
         yield {}
 
     def open(self, view: View) -> Events:
@@ -106,8 +106,7 @@ class Actions:
                 raise InputError(
                     "This holds no conversation. Give JSON with messages, or a table with role and content columns."
                 )
-            groups = islice(groupby(texts, lambda row: row.cells["conversation"]), MAX_OPENED)
-            chats = [[*rows][-1].messages for _, rows in groups]
+            chats = [rows[-1].messages for rows in islice(texts.units(), MAX_OPENED)]
         yield {"chats": [[message._asdict() for message in chat] for chat in chats]}
 
     def direction(self, view: View) -> Events:
@@ -156,11 +155,11 @@ class Actions:
             self._require("features")
         return self.bench.gauges(view.coloured_feature)
 
-    def _recall(self, view: View) -> Recall:
-        self._recalls[view.tab] = self._recalls.pop(view.tab, Recall())
-        if len(self._recalls) > MAX_TABS:
-            self._recalls.popitem(last=False)
-        return self._recalls[view.tab]
+    def _thread(self, view: View) -> Thread:
+        self._threads[view.tab] = self._threads.pop(view.tab, Thread())
+        if len(self._threads) > MAX_TABS:
+            self._threads.popitem(last=False)
+        return self._threads[view.tab]
 
 
 def _title(pushes: Pushes) -> str:
@@ -173,7 +172,7 @@ def _rounded(rows: list[list[float]]) -> list[list[float]]:
 
 def _with_progress(work: Callable[[], object]) -> Events:
     """If the tab closes or the server ends, the work stops at its next step. What it finished stays in the store."""
-    told, is_wanted = SimpleQueue[dict[str, Any] | None](), True
+    told, is_wanted, weights = SimpleQueue[dict[str, Any] | None](), True, kept()
 
     def tell(label: str, done: int, total: int) -> None:
         if not (is_wanted and main_thread().is_alive()):
@@ -183,7 +182,8 @@ def _with_progress(work: Callable[[], object]) -> Events:
     def run() -> None:
         progress.LISTENER.set(tell)
         try:
-            work()
+            with unchanging(weights):
+                work()
         finally:
             told.put(None)
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from mi_emotions.errors import InputError
+from mi_emotions.files import write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.records import RECORD, Record, differing, read_record
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Plot, Section, Table
 from mi_emotions.report.html import page
 from mi_emotions.report.page import STUDIES
-from mi_emotions.store import write_atomically
 
 Records = dict[str, dict[str, tuple[Path, Record]]]
 """By experiment, then by model: a result's folder and record."""

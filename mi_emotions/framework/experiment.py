@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
+from inspect import getfile
 from pathlib import Path
 from runpy import run_path
 from typing import Any, Generic, TypeVar
@@ -96,19 +98,31 @@ class Experiment(Generic[S, R]):
     def code(self) -> Code[R]:
         return self.load if isinstance(self.load, Code) else self.load()
 
+    @cached_property
+    def result(self) -> type[R]:
+        """The class of its results. That of a built-in one is found without importing what runs and draws it."""
+        if not self.is_built_in:
+            return self.code.result
+        module = import_module(f"{self.load.__module__}.result")
+        classes = [one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__]
+        return next(one for one in classes if hasattr(one, "findings"))
+
     @property
     def is_built_in(self) -> bool:
         return not isinstance(self.load, Code) and self.load.__module__.startswith("mi_emotions.")
 
     @property
     def source(self) -> Path:
-        """The file that defines `run`."""
-        return Path(self.code.run.__code__.co_filename)
+        """The file that defines `run`, or that declares a built-in one."""
+        return Path(getfile(self.load if self.is_built_in else self.code.run))  # pyright: ignore[reportArgumentType]
 
     @property
     def lineage(self) -> list["Experiment[Any, Any]"]:
         """All that it needs, directly or not, and then itself."""
         return list(dict.fromkeys([*(one for needed in self.needs for one in needed.lineage), self]))
+
+    def needed_in(self, study: Any) -> list["Experiment[Any, Any]"]:
+        return [one for one in self.needs if one.name not in self.skips(study)]
 
     def of(self, study: Any) -> S:
         """Its settings in a study."""

@@ -1,6 +1,7 @@
 """One run of one experiment: the model that its study asks for, checked once, a store, and what it needs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -10,17 +11,26 @@ import torch
 
 from mi_emotions.errors import CheckError, InputError, expect
 from mi_emotions.framework.experiment import Experiment, R, S
-from mi_emotions.framework.records import LIBRARIES, Record, code_version, hashes, settings_for, shareable
+from mi_emotions.framework.records import (
+    LIBRARIES,
+    Record,
+    code_version,
+    hashes,
+    package_version,
+    settings_for,
+    shareable,
+)
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.framework.settings import Layer, marked
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.checks import CHECKS
-from mi_emotions.models.directions import carried, require_layer
 from mi_emotions.models.hardware import dtype_name
+from mi_emotions.models.identity import carried, require_layer
 from mi_emotions.models.loading import load
 from mi_emotions.models.model import Model
-from mi_emotions.store import Store, Tensors
+from mi_emotions.models.unchanging import unchanging
+from mi_emotions.store import Store, Tensors, gather
 
 T = TypeVar("T")
 
@@ -44,7 +54,7 @@ class Job(Generic[S]):
         """The result of one of the experiment's `needs`, which is computed if it is not at hand."""
         if (result := self.given.get(experiment.name)) is None:
             return compute(experiment, self.model, self.study, self.store)
-        expect(result, experiment.code.result, experiment.name, f"a {experiment.code.result.__name__}")
+        expect(result, experiment.result, experiment.name, f"a {experiment.result.__name__}")
         self.model.id.require_same(result.record.model, f"This {experiment.name} result")
         return result
 
@@ -91,7 +101,8 @@ def compute(
     model = load_for(model, study)
     require_layers(experiment, study, model.n_layers, model.id.name)
     model = model.precise() if experiment.precise else model
-    with torch.inference_mode(False), torch.no_grad():  # training needs gradients, whatever the caller has turned off
+    # Training needs gradients, whatever the caller has turned off. A researcher's own experiment may edit weights.
+    with torch.inference_mode(False), torch.no_grad(), unchanging() if experiment.is_built_in else nullcontext():
         return experiment.code.run(Job(experiment, model, study, begin(model, store), given))
 
 
@@ -130,10 +141,10 @@ def begin(model: Model, store: Store | str | Path | None) -> Store:
             passed, detail = run(model)
             if not passed:
                 raise CheckError(f"Check {name!r} failed on {model.id.name}: {detail}.")
-        return {}
+        return {"packs": torch.tensor([not model.is_altered and model.fast is not None])}
 
     if not model.checked:
-        key = [model.key(), list(CHECKS), [version(name) for name in LIBRARIES]]
-        store.map("checks", key, ["all"], run_checks, "Checking the model")
+        key = [model.key(), package_version("models"), [version(name) for name in LIBRARIES]]
+        model.known_to_pack = bool(gather(store.map("checks", key, ["all"], run_checks, "Checking the model"), "packs"))
         model.checked = not model.is_altered
     return store

@@ -12,13 +12,13 @@ from pydantic_core import from_json, to_json
 
 from mi_emotions.data import inputs
 from mi_emotions.errors import InputError
+from mi_emotions.files import digest, file_digest
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
 from mi_emotions.framework.settings import File, Rows, marked
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.aliases import location, public_name
-from mi_emotions.models.directions import ModelId
-from mi_emotions.store import digest, file_digest
+from mi_emotions.models.identity import ModelId
 
 FORMAT_VERSION = 2
 RECORD, INPUTS = "result.json", "inputs.json"
@@ -139,6 +139,11 @@ def hashes(settings: Json) -> dict[str, str]:
 def _source_digest(*paths: Path, drawing: bool) -> str:
     files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
     return file_digest(*(file for file in files if drawing or file.name != "report.py"))
+
+
+def package_version(part: str = "") -> str:
+    """A hash of all of our source, or of one package of it."""
+    return _source_digest(PACKAGE / part, drawing=True)
 
 
 def code_version(experiment: Experiment[Any, Any], drawing: bool = False) -> str:

@@ -17,13 +17,13 @@ from pydantic_core import from_json, to_json
 
 from mi_emotions.data.export import from_csv, to_csv
 from mi_emotions.errors import InputError
+from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, StoredFile, code_version, read_record
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.report import page
 from mi_emotions.report.blocks import Block, Fold, Section, Table
 from mi_emotions.report.html import in_notebook, is_our_figure
-from mi_emotions.store import digest, file_digest, write_atomically
 
 
 class Numbers(BaseModel):
@@ -141,7 +141,7 @@ class Result(_Frozen, Generic[N]):
         """Read a result that `save` or a command stored, in this release or an earlier one."""
         folder = Path(folder).expanduser()
         record = read_record(folder / RECORD)
-        if record.experiment in EXPERIMENTS and EXPERIMENTS[record.experiment].code.result.__name__ != cls.__name__:
+        if record.experiment in EXPERIMENTS and EXPERIMENTS[record.experiment].result.__name__ != cls.__name__:
             raise InputError(f"{folder} holds a {record.experiment} result, which {cls.__name__} cannot open.")
         for name, stored in record.files.items():
             is_intact = (folder / name).is_file() and file_digest(folder / name) == stored.checksum

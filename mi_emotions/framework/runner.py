@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from mi_emotions import progress
 from mi_emotions.errors import InputError, expect
-from mi_emotions.framework import folders
+from mi_emotions.files import is_writable, write_atomically
+from mi_emotions.framework import folders, reporting
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment, R
 from mi_emotions.framework.job import compute, require_layers, study_with
 from mi_emotions.framework.records import (
@@ -18,12 +19,9 @@ from mi_emotions.framework.records import (
     RECORD,
     DamagedResult,
     Record,
-    code_version,
-    differing,
     hashes,
     read_record,
     settings_for,
-    shareable,
 )
 from mi_emotions.framework.results import free_place, move_aside, move_result
 from mi_emotions.framework.study import Study
@@ -32,7 +30,7 @@ from mi_emotions.models.hardware import pick_device
 from mi_emotions.models.loading import load_source
 from mi_emotions.models.model import Model
 from mi_emotions.models.sources import locate
-from mi_emotions.store import Store, is_writable, rank, write_atomically
+from mi_emotions.store import Store, rank
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +90,7 @@ class Runner:
             with self._lock():
                 stored = self._open(experiment, self._find(experiment, loosely=True))
             if stored is None:
-                given = {one.name: self.for_use(one) for one in self._needs(experiment)}
+                given = {one.name: self.for_use(one) for one in experiment.needed_in(self.study)}
                 stored = compute(experiment, self.model(experiment.precise), self.study, self.store, given=given)
                 self._keep(experiment, stored, displace=False)
                 self._results[experiment.name] = stored
@@ -103,13 +101,10 @@ class Runner:
     def is_stored(self, experiment: Experiment[Any, Any]) -> bool:
         return experiment.name in self._results or bool(self._find(experiment, loosely=True))
 
-    def _needs(self, experiment: Experiment[Any, Any]) -> list[Experiment[Any, Any]]:
-        return [one for one in experiment.needs if one.name not in experiment.skips(self.study)]
-
     def _result(self, experiment: Experiment[Any, Any], targets: Sequence[Experiment[Any, Any]], afresh: bool) -> Any:
         name, again = experiment.name, afresh and experiment in targets
         if name not in self._results:
-            given = {one.name: self._result(one, targets, afresh) for one in self._needs(experiment)}
+            given = {one.name: self._result(one, targets, afresh) for one in experiment.needed_in(self.study)}
             with self._lock():
                 found = None if again else self._find(experiment, as_need=experiment not in targets)
                 stored = self._open(experiment, found)
@@ -125,19 +120,7 @@ class Runner:
         return self._results[name]
 
     def _find(self, experiment: Experiment[Any, Any], as_need: bool = False, loosely: bool = False) -> Path | None:
-        settings = settings_for(experiment, self.study)
-        wanted, made_by = shareable(settings), (self.source.revision, hashes(settings), code_version(experiment))
-        ignored = {f"{experiment.name}.{key}" for key in experiment.local if as_need or loosely}
-        if self.study.stories != "generated" and not settings.get("sae", {}).get("extra_stories"):
-            ignored |= {f"generated.{key}" for key in settings.get("generated", ())}
-        found = {
-            path: len(unlike)
-            for path, record in folders.stored_records(self.folder, experiment.name)
-            if (record.model.revision, record.data, record.code) == made_by
-            and (unlike := set(differing(wanted, record.settings)) - ignored) <= {"device", "dtype", "seed"}
-            and (loosely or not unlike)
-        }
-        return min(found, key=found.__getitem__, default=None)
+        return folders.find(self.folder, experiment, self.study, self.source.revision, as_need, loosely)
 
     def _open(self, experiment: Experiment[Any, Any], path: Path | None) -> Any:
         current = self.folder / experiment.name
@@ -147,7 +130,7 @@ class Runner:
                     read_record(current / RECORD)  # so that a damaged one is named
                 return None
             self.places[experiment.name] = path
-            return experiment.code.result.load(path)
+            return experiment.result.load(path)
         except DamagedResult as error:
             log.warning("%s Computing it again.", error)
             return None
@@ -181,12 +164,12 @@ class Runner:
     def _write_report(self) -> None:
         if self._results and self._is_writer():
             with self._lock():
-                folders.write_report(self.folder)
+                reporting.write_report(self.folder)
 
 
 def _is_whole(experiment: Experiment[Any, Any], folder: Path) -> bool:
     try:
-        experiment.code.result.load(folder)
+        experiment.result.load(folder)
     except DamagedResult:
         return False
     return True

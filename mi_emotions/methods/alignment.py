@@ -11,8 +11,8 @@ that regression, and each has its answer here.
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from scipy import optimize, special
 
 from mi_emotions.methods.statistics import ALPHA, Estimate, finite, pearson, permutation_p
 
@@ -62,10 +62,12 @@ def multiple_correlation(r_squared: float, emotions: int, components: int, tail:
     def excess(rho: float) -> float:
         signal = rho**2 / (1 - rho**2)
         first, second = ((emotions - 1) * signal * factor + components for factor in (1, signal + 2))
-        return special.fdtrc(first**2 / second, rest, odds * rest / first) - tail
+        return scipy.special.fdtrc(first**2 / second, rest, odds * rest / first) - tail
 
     most = 1 - 1e-9
-    return 0.0 if excess(0) >= 0 else 1.0 if excess(most) <= 0 else float(optimize.bisect(excess, 0, most, xtol=1e-6))  # pyright: ignore[reportArgumentType]
+    if excess(0) >= 0 or excess(most) <= 0:
+        return float(excess(0) < 0)
+    return float(scipy.optimize.bisect(excess, 0, most, xtol=1e-6))  # pyright: ignore[reportArgumentType]
 
 
 def align(
@@ -93,7 +95,7 @@ def align(
     def axis(rating: np.ndarray, other: np.ndarray) -> AxisFit:
         fits = np.square(search(other, rating)[1][..., 1]).sum(-1)
         # How rare the search's 97.5th percentile would be at a single layer is the tail that the lower end needs.
-        searched = special.betaincc(
+        searched = scipy.special.betaincc(
             components / 2, (count - components - 1) / 2, min(np.quantile(fits[1:], 1 - ALPHA / 2), 1)
         )
         by_layer = np.square(rating @ judging).sum(-1)

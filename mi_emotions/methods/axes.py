@@ -15,7 +15,8 @@ from torch import Tensor
 
 from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.errors import InputError, expect
-from mi_emotions.models.directions import Direction, ModelId, hook_name, identity
+from mi_emotions.models.directions import Direction, hook_name
+from mi_emotions.models.identity import ModelId, identity
 
 FORMAT_VERSION = 2
 NEUTRAL_REACH = 1.5

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
 from jaxtyping import Bool, Float, Int
-from scipy.spatial import procrustes
 from torch import Tensor
 
 from mi_emotions.methods import statistics
@@ -230,7 +230,7 @@ class LayerSearch:
         emotions = self.dataset.emotions
         if not emotions.rated.any() or not np.ptp(coordinates[emotions.rated], axis=0).any():
             return None
-        return finite(1 - procrustes(emotions.ratings[emotions.rated], coordinates[emotions.rated])[2])
+        return finite(1 - scipy.spatial.procrustes(emotions.ratings[emotions.rated], coordinates[emotions.rated])[2])
 
     def table(self, readout: str) -> pd.DataFrame:
         """Each layer on each part of the split: r with each emotion left out, accuracy and variance explained."""

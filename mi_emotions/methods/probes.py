@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
 from jaxtyping import Float, Int
-from scipy import stats
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -79,7 +79,7 @@ def placements(scores: Scores, labels: Labels) -> Float[np.ndarray, " text"]:
     shares = np.full(len(labels), np.nan)
     for emotion in np.unique(labels):
         if not (own := labels == emotion).all():
-            shares[own] = (stats.rankdata(scores[:, emotion])[own] - stats.rankdata(scores[own, emotion])) / (
-                ~own
-            ).sum()
+            shares[own] = (
+                scipy.stats.rankdata(scores[:, emotion])[own] - scipy.stats.rankdata(scores[own, emotion])
+            ) / (~own).sum()
     return shares

@@ -14,9 +14,10 @@ from mi_emotions.data.conversations import Conversation
 from mi_emotions.errors import CheckError, expect
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.outliers import token_mean
-from mi_emotions.models.backend import Read
+from mi_emotions.models.backend import Read, Recall
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
+from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors, chunks, gather
 
 SHARD_PROMPTS, STEP = 52, 1024
@@ -32,11 +33,18 @@ class Pooled(NamedTuple):
         return self.last if readout == "cued" else self.mean
 
 
-def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int], are_turns: bool = False) -> Pooled:
+@unchanging()
+def pool(
+    model: Model,
+    prompts: Sequence[Prompt],
+    layers: Sequence[int],
+    are_turns: bool = False,
+    recall: Recall | None = None,
+) -> Pooled:
     """Both readouts from one forward pass. Prompts that `are_turns` of conversations share what comes before them."""
     means, lasts = torch.empty(2, len(prompts), len(layers), model.d_model, device=model.device)
     if are_turns:
-        reads = enumerate(model.walk(prompts, layers))
+        reads = enumerate(model.walk(prompts, layers, recall))
     else:
         reads = ((index, Read.of(prompts[index], trace)) for index, trace in model.trace(prompts, layers))
     for index, read in reads:
@@ -63,6 +71,7 @@ class Readouts:
         return gather(self.shards, f"last.{layer}")
 
 
+@unchanging()
 def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -> Readouts:
     def compute(shard: Sequence[Prompt]) -> Tensors:
         pooled = pool(model, shard, range(model.n_layers))._asdict()
@@ -77,12 +86,14 @@ def require_fitting(model: Model, axes: Axes) -> None:
     )
 
 
+@unchanging()
 def token_table(
     model: Model,
     prompts: Sequence[Prompt],
     layers: Sequence[int],
     names: Iterable[str],
     values: Callable[[Float[Tensor, "layer token d_model"]], Float[Tensor, "token name"]],
+    recall: Recall | None = None,
 ) -> pd.DataFrame:
     """A row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
     A long prompt is run in steps, and its very first token, which is outsized, has the values 0."""
@@ -92,7 +103,7 @@ def token_table(
         for start in range(min(span.start for span in prompt.spans), prompt.stop, STEP)
     ]
     found = [torch.zeros(len(prompt.ids), len([*names])) for prompt in prompts]
-    for (index, step), read in zip(steps, model.walk([step for _, step in steps], layers), strict=True):
+    for (index, step), read in zip(steps, model.walk([step for _, step in steps], layers, recall), strict=True):
         found[index][step.start : step.stop] = values(require_finite(read.text.float().cpu()))
         found[index][0] = 0
     rows = [
@@ -111,10 +122,4 @@ def token_table(
 def colour_tokens(model: Model, axes: Axes, texts: Sequence[str | Conversation]) -> pd.DataFrame:
     """Each token's projection on both axes, in σ."""
     require_fitting(model, axes)
-    return token_table(
-        model,
-        model.prompts(texts),
-        [axes.site.layer],
-        axes.labels,
-        lambda h: axes.in_sigma(h[0]),
-    )
+    return token_table(model, model.prompts(texts), [axes.site.layer], axes.labels, lambda h: axes.in_sigma(h[0]))

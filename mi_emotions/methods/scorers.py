@@ -18,6 +18,7 @@ from mi_emotions.errors import InputError
 from mi_emotions.models import hardware
 from mi_emotions.models.plain import batches_by_length
 from mi_emotions.models.sources import locate
+from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, even_chunks, gather
 
 SHARD_TEXTS = 128
@@ -62,7 +63,7 @@ class Scorer(ABC):
     ) -> Float[Tensor, "text ..."]:
         if device not in self._loaded:
             network = self.source.pretrained(loader, dtype=_dtype(device), use_safetensors=True)
-            self._loaded[device] = self.source.tokenizer(), hardware.with_fast_linears(network).to(device).eval()
+            self._loaded[device] = self.source.tokenizer(), hardware.with_fast_linears(network.to(device)).eval()
         tokenizer, network = self._loaded[device]
         room, seconds = min(tokenizer.model_max_length, 512), [second] * len(texts) if second else None
         encoded = tokenizer(list(texts), seconds, truncation="only_first", max_length=room, split_special_tokens=True)
@@ -75,6 +76,7 @@ class Scorer(ABC):
                 found |= zip(rows, self._run(network, batch.to(device)).float().cpu(), strict=True)
         return torch.stack([found[row] for row in range(len(texts))])
 
+    @unchanging()
     def _stored(self, texts: Sequence[str], store: Store, device: torch.device, *how: Any) -> Float[Tensor, "text ..."]:
         place = {text: at for at, text in enumerate(dict.fromkeys(texts))}
         key = self.source.revision, type(self).__name__, self.settings, str(_dtype(device))
@@ -98,8 +100,8 @@ class Classifier(Scorer):
         hypothesis: For an entailment model, the sentence that follows each reply.
 
     Example:
-        >>> me.effect(model, direction, prompts,
-        me.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "positive"))
+        >>> pleasant = me.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "positive")
+        >>> me.effect(model, direction, prompts, pleasant)
     """
 
     def __init__(self, name: str, label: str, against: str | None = None, hypothesis: str | None = None) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float
-from scipy import special, stats
 
 from mi_emotions.methods.verdicts import Outcome, decide
 
@@ -68,7 +68,7 @@ def _degenerate_samples_allowed() -> Iterator[None]:
 
 
 def t_quantile(units: int, tail: float = ALPHA / 2) -> float:
-    return float(special.stdtrit(units - 1, 1 - tail))
+    return float(scipy.special.stdtrit(units - 1, 1 - tail))
 
 
 def jackknife(statistic: Callable[[Bool[np.ndarray, " row"]], Any], units: np.ndarray) -> Estimate:
@@ -97,7 +97,7 @@ def share(hits: Bool[np.ndarray, " n"], units: np.ndarray | None = None) -> Esti
     """With Wilson's interval. Rows that share a unit count for as much as their agreement leaves them worth."""
     if not len(hits := np.asarray(hits, dtype=bool)):
         return Estimate(None)
-    p, size, z = float(hits.mean()), float(len(hits)), float(special.ndtri(1 - ALPHA / 2))
+    p, size, z = float(hits.mean()), float(len(hits)), float(scipy.special.ndtri(1 - ALPHA / 2))
     if units is not None:
         if (high := mean(hits, units).high) is None:
             return Estimate(p)
@@ -117,7 +117,7 @@ def pearson(x: Float[np.ndarray, "... n"], y: Float[np.ndarray, "... n"]) -> Flo
 def correlation(x: Sample, y: Sample, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
     """Pearson's r, or with `ranks` Spearman's ρ, with a jackknife interval on Fisher's z."""
     x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
-    scale, limit = stats.rankdata if ranks else np.asarray, 1 - 1e-12
+    scale, limit = scipy.stats.rankdata if ranks else np.asarray, 1 - 1e-12
     z = jackknife(
         lambda rows: np.arctanh(np.clip(pearson(scale(x[rows]), scale(y[rows])), -limit, limit)),
         np.arange(len(x)) if units is None else units,

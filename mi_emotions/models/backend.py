@@ -65,9 +65,17 @@ class Recall:
     ids: Ids = ()
     memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict[int, tuple[Tensor, Tensor]])
 
+    def first(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
+        return {layer: (keys[:, :, :count], values[:, :, :count]) for layer, (keys, values) in self.memory.items()}
 
-Decoder = Callable[[Int[Tensor, " row"]], Float[Tensor, "row vocab"]]
-"""Takes each row's newest token, at first the last of its prompt, and gives the next token's logits."""
+
+class Decoder(Protocol):
+    def __call__(
+        self, newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
+    ) -> Float[Tensor, "row vocab"]:
+        """Takes each row's newest token, at first the last of its prompt, and gives the next token's logits. With
+        `going_on`, only those of the last step's rows are left."""
+        ...
 
 
 class Backend(Protocol):
@@ -77,12 +85,17 @@ class Backend(Protocol):
         """Each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
         ...
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
-        """In order, for prompts that each begin much as the one before, such as a conversation turn by turn."""
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
+        """In order, for prompts that each begin much as the one before, such as a conversation turn by turn. The first
+        starts from `recall`, which is left holding the last, if this backend can do that."""
         ...
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
         """The metric of every branch, in order. A group's branches have prompts in common."""
+        ...
+
+    def remember(self, ids: Ids, recall: Recall) -> None:
+        """Make `recall` hold these tokens, if this backend can start from it."""
         ...
 
     def decoder(
@@ -94,10 +107,6 @@ class Backend(Protocol):
         recall: Recall | None = None,
     ) -> Decoder:
         """`changes` apply to each prompt and its reply from the position in `firsts` on."""
-        ...
-
-    def remember(self, ids: Ids, recall: Recall) -> None:
-        """Make `recall` hold these tokens, if this backend can start from it."""
         ...
 
 

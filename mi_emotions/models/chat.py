@@ -16,7 +16,7 @@ QUOTED = 150
 Ids = tuple[int, ...]
 
 
-def shared_prefix(a: Ids, b: Ids) -> int:
+def shared_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 

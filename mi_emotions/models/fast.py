@@ -20,11 +20,14 @@ from mi_emotions.models.attention import Heads, Layout
 from mi_emotions.models.backend import Branch, Changes, Decoder, Enough, Metric, Read, Recall, Rows, Trace
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
 from mi_emotions.models.packing import PACK_ROWS, Pack, Plan, pack_branches, pack_prompts, runs_of_prompts
+from mi_emotions.models.unchanging import kept, unchanging
 
 Memory = dict[int, tuple[Heads, Heads]]
 
 LOGIT_ROWS = 256
 """Logits over the whole vocabulary are computed for this many rows at a time."""
+SPARE_SLOTS = 16
+"""Decoding attends to the whole of its keys and values, since a part would be copied. They grow by this much."""
 
 
 class Fast:
@@ -86,6 +89,7 @@ class Fast:
             logits = rows.to(weight) @ weight.T + (0 if bias is None else bias[list(tokens)])
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
+    @unchanging()
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
         scores = []
         for pack in pack_branches(groups, self.pack_rows):
@@ -103,33 +107,34 @@ class Fast:
             plan = pack.plan(self.device)
             texts = {index: range(prompts[index].start, prompts[index].stop) for index in paths}
             changed = self._cells(paths, texts)
-            residuals, final = self._read(plan, layers, losses, changes, changed)
+            seen, final = self._read(plan, layers, losses, changes, changed)
             by_prompt: Sequence[Tensor | None] = [None] * len(paths)
             if final is not None:
                 parents = [pack.rows[paths[index][at]].parent for index in paths for at in texts[index]]
                 by_prompt = self._losses(final[parents], plan.tokens[changed[0]]).split([*map(len, texts.values())])
             for (index, path), loss in zip(paths.items(), by_prompt, strict=True):
-                yield index, Trace(residuals.index_select(1, torch.tensor(path, device=self.device)), loss)
+                yield index, Trace(_rows(seen, torch.tensor(path, device=self.device)), loss)
 
     def _cells(self, paths: Mapping[int, list[int]], spans: Mapping[int, range]) -> Int[Tensor, "3 token"]:
         """The rows of these spans, each with its prompt's index and its position."""
         cells = [(paths[index][at], index, at) for index in paths for at in spans[index]]
         return torch.tensor(cells, dtype=torch.long, device=self.device).reshape(-1, 3).T
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
         """Each pack starts from the keys and values that the last prompt of the one before it left."""
-        held, memory = (), Memory()
+        held = recall or Recall()
         for group in runs_of_prompts(prompts, self.pack_rows):
-            known = min(min(shared_prefix(held, prompt.ids), prompt.start) for prompt in group)
-            past, pack = {layer: (k[:, :, :known], v[:, :, :known]) for layer, (k, v) in memory.items()}, Pack()
+            known = min(min(shared_prefix(held.ids, p.ids), p.start, len(p.ids) - 1) for p in group)
+            pack, memory = Pack(), Memory()
             paths = [torch.tensor(pack.add_prompt(prompt.ids[known:]), device=self.device) for prompt in group]
-            residuals, _ = self._read(pack.plan(self.device), layers, False, {}, self._cells({}, {}), memory, past)
+            seen, _ = self._read(pack.plan(self.device), layers, bool(recall), {}, None, memory, held.first(known))
+            last = torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
+            if len(group) > 1:
+                _changed(memory, lambda heads, last=last: heads.index_select(2, last.to(heads.device)))
+            held.ids, held.memory = group[-1].ids, memory
             for prompt, path in zip(group, paths, strict=True):
-                yield Read(residuals[:, path[prompt.start - known : prompt.stop - known]], residuals[:, path[-1]])
-            held, kept = group[-1].ids, torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
-            memory = {
-                layer: (k[:, :, kept.to(k.device)], v[:, :, kept.to(k.device)]) for layer, (k, v) in memory.items()
-            }
+                read = _rows(seen, torch.cat([path[prompt.start - known : prompt.stop - known], path[-1:]]))
+                yield Read(read[:, :-1], read[:, -1])
 
     def _read(
         self,
@@ -137,13 +142,13 @@ class Fast:
         layers: Sequence[int],
         to_the_end: bool,
         changes: Changes,
-        changed: Int[Tensor, "3 token"],
+        changed: Int[Tensor, "3 token"] | None,
         *memories: Memory,
-    ) -> tuple[Float[Tensor, "layer row d_model"], Rows | None]:
+    ) -> tuple[list[Rows], Rows | None]:
         seen: dict[int, Rows] = {}
 
         def visit(layer: int, h: Rows) -> Rows:
-            if layer in changes:
+            if layer in changes and changed is not None:
                 rows, owners, positions = changed.to(h.device)
                 h = h.index_copy(0, rows, changes[layer](h[rows], owners, positions).to(h.dtype))
             seen[layer] = h.to(self.device)
@@ -154,8 +159,7 @@ class Fast:
         final = None
         with suppress(Enough):
             final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *changes}}, *memories)
-        nothing = torch.empty(0, len(plan.tokens), 0, device=self.device)
-        return torch.stack([seen[layer] for layer in layers]) if layers else nothing, final
+        return [seen[layer] for layer in layers], final
 
     def _losses(self, rows: Rows, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         losses = []
@@ -166,12 +170,9 @@ class Fast:
 
     def remember(self, ids: Ids, recall: Recall) -> None:
         known = shared_prefix(recall.ids, ids)
-        memory = {layer: (k[:, :, :known], v[:, :, :known]) for layer, (k, v) in recall.memory.items()}
-        for start in range(known, len(ids), self.pack_rows):
-            past, memory, pack = memory, Memory(), Pack()
-            pack.add_prompt(ids[start : start + self.pack_rows])
-            self._read(pack.plan(self.device), [], True, {}, self._cells({}, {}), memory, past)
-        recall.ids, recall.memory = ids, memory
+        recall.ids, recall.memory = ids[:known], recall.first(known)
+        for stop in range(known + self.pack_rows, len(ids) + self.pack_rows, self.pack_rows):
+            next(self.walk([Prompt(part := ids[:stop], len(part), len(part))], [], recall))
 
     def decoder(
         self,
@@ -181,27 +182,35 @@ class Fast:
         firsts: Sequence[int] = (),
         recall: Recall | None = None,
     ) -> Decoder:
-        """Each row's keys and values end at the same slot of a buffer that is allocated once."""
+        """Each row's keys and values end at the same slot."""
         known = max(map(len, prompts)) - 1
-        firsts = firsts or [*map(len, prompts)]
+        firsts, spare = firsts or [*map(len, prompts)], min(steps, SPARE_SLOTS)
         if recall and len(set(prompts)) == 1 and 0 < known <= min(firsts):
             self.remember(prompts[0][:-1], recall)
-            memory = {
-                layer: (_with_room(k, len(prompts), steps), _with_room(v, len(prompts), steps))
-                for layer, (k, v) in recall.memory.items()
-            }
+            memory = _changed(
+                dict(recall.memory), lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), spare)
+            )
         else:
-            memory = self._prefill([ids[:-1] for ids in prompts], known, known + steps, changes, firsts)
+            memory = self._prefill([ids[:-1] for ids in prompts], known, known + spare, changes, firsts)
         padding = torch.tensor([known + 1 - len(ids) for ids in prompts], device=self.device)
-        positions = torch.arange(known + steps, device=self.device) - padding[:, None]
-        slots, rows = count(known), torch.arange(len(prompts), device=self.device)
+        slots, size, rows, weights = count(known), known + spare, torch.arange(len(prompts), device=self.device), kept()
 
-        def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
-            slot = next(slots)
-            now, past = positions[:, slot, None], positions[:, None, : slot + 1]
-            layout = Layout(past >= 0, now[..., None] - past, self.windows, memory, slot)
+        def step(
+            newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
+        ) -> Float[Tensor, "row vocab"]:
+            nonlocal size, rows
+            if going_on is not None:
+                rows = rows[going_on.to(self.device)]
+                _changed(memory, lambda heads: heads.index_select(0, going_on.to(heads.device)))
+            if (slot := next(slots)) == size:
+                size += (more := max(SPARE_SLOTS, size // 32))
+                _changed(memory, partial(_with_room, slots=more))
+            past = (torch.arange(size, device=self.device) - padding[rows, None])[:, None]
+            now = past[..., slot]
+            layout = Layout((past >= 0) & (past <= now[..., None]), now[..., None] - past, self.windows, memory, slot)
             hooks = {layer: lambda h, change=change: change(h, rows, now[:, 0]) for layer, change in changes.items()}
-            return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
+            with unchanging(weights):
+                return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
 
         return step
 
@@ -227,8 +236,24 @@ class Fast:
         return memory
 
 
-def _with_room(heads: Heads, rows: int, steps: int) -> Heads:
-    return nn.functional.pad(heads.expand(rows, -1, -1, -1), (0, 0, 0, steps))
+def _rows(layers: Sequence[Rows], rows: Int[Tensor, " token"]) -> Float[Tensor, "layer token d_model"]:
+    if not layers:
+        return torch.empty(0, len(rows), 0, device=rows.device)
+    found = layers[0].new_empty(len(layers), len(rows), layers[0].shape[1])
+    for h, into in zip(layers, found, strict=True):
+        torch.index_select(h, 0, rows, out=into)
+    return found
+
+
+def _changed(memory: Memory, change: Callable[[Heads], Heads]) -> Memory:
+    """In place and a layer at a time, so that there are never two of the whole."""
+    for layer, (keys, values) in memory.items():
+        memory[layer] = change(keys), change(values)
+    return memory
+
+
+def _with_room(heads: Heads, slots: int) -> Heads:
+    return nn.functional.pad(heads, (0, 0, 0, slots)).contiguous()
 
 
 def _before_block(layer: int, _block: nn.Module, args: Any, kwargs: Any) -> Any:

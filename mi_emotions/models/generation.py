@@ -16,8 +16,9 @@ from mi_emotions.models.edits import Edit, Steering
 
 TOP_K = 50
 STEPS_BETWEEN_LOOKS = 16
-"""Asking whether every row has stopped makes a GPU wait, so it is asked only this often."""
-
+"""Asking which rows have stopped makes a GPU wait, so there it is asked only this often."""
+ENDED_SHARE = 1 / 8
+"""Rows that have stopped leave a batch once they are this share of it, since the others' keys must then be moved."""
 
 Watched = dict[int, Float[Tensor, "row d_model"]]
 """For each of its layers, every step leaves here the edited residual stream of the tokens that it was given."""
@@ -69,15 +70,25 @@ def stream_tokens(
     temperature: float,
     watched: Watched | None = None,
     recall: Recall | None = None,
+    stops: Collection[int] = (),
 ) -> Iterator[Int[Tensor, " row"]]:
+    """Each step's token for every row. What a row has after one of the `stops` means nothing."""
     seeded = [torch.Generator().manual_seed(request.seed) for request in requests]
-    chances = torch.stack([torch.rand(steps, generator=generator) for generator in seeded], dim=1)
     decode, tokens = start(backend, requests, steps, watched, recall)
-    for step in range(steps):
-        logits = decode(tokens)
-        chances = chances.to(logits.device)
-        tokens = draw(logits, chances[step], temperature)
-        yield tokens
+    logits = decode(tokens)
+    chances = torch.stack([torch.rand(steps, generator=generator) for generator in seeded], dim=1).to(logits.device)
+    rows, stop_ids = torch.arange(len(requests), device=logits.device), torch.tensor([*stops], device=logits.device)
+    ended = torch.zeros_like(rows, dtype=torch.bool)
+    for step in range(1, steps + 1):
+        tokens, going_on = draw(logits, chances[step - 1, rows], temperature), None
+        yield tokens.new_zeros(len(requests)).index_copy(0, rows, tokens)
+        ended |= torch.isin(tokens, stop_ids)
+        if (tokens.is_cpu or step % STEPS_BETWEEN_LOOKS == 0) and ended.float().mean() >= ENDED_SHARE:
+            going_on = (~ended).nonzero()[:, 0]
+            rows, tokens, ended = rows[going_on], tokens[going_on], ended[going_on]
+        if step == steps or not len(rows):
+            return
+        logits = decode(tokens, going_on)
 
 
 def generate_tokens(
@@ -85,14 +96,8 @@ def generate_tokens(
 ) -> list[list[int]]:
     """Each reply up to, and without, its first stop token. A batch that runs out of memory is halved."""
     try:
-        made = []
-        for tokens in stream_tokens(backend, requests, steps, temperature):
-            made.append(tokens)
-            if len(made) % STEPS_BETWEEN_LOOKS == 0:
-                stop_ids = torch.tensor(list(stops), dtype=torch.long, device=tokens.device)
-                if torch.isin(torch.stack(made), stop_ids).any(0).all():
-                    break
-        return [list(takewhile(lambda token: token not in stops, row)) for row in torch.stack(made, 1).tolist()]
+        made = torch.stack([*stream_tokens(backend, requests, steps, temperature, stops=stops)], dim=1)
+        return [list(takewhile(lambda token: token not in stops, row)) for row in made.tolist()]
     except (RuntimeError, MemoryError) as error:
         if len(requests) == 1 or not hardware.is_out_of_memory(error):
             raise

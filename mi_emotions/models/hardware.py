@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mi_emotions.errors import InputError
 from mi_emotions.models import private
+from mi_emotions.models.unchanging import kept
 
 # Every pack has its own shapes, and by default oneDNN keeps kernels and buffers for 1,024 of them: over a gigabyte.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
@@ -27,6 +28,9 @@ ONEDNN = (
 )
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+USES_BEFORE_LAYOUT = 3
+"""Laying a weight out costs about as much as it saves in this many products."""
+
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -116,14 +120,37 @@ class _Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+class _LaidOutLinear(nn.Linear):
+    """oneDNN rearranges a weight for every product, which for a few rows is most of the work. While the weights are
+    `unchanging`, this keeps a rearranged copy."""
+
+    def forward(self, input: Float[Tensor, "... inputs"]) -> Float[Tensor, "... outputs"]:
+        uses, laid_out = (known := kept()).get(self, (0, None))
+        if uses == USES_BEFORE_LAYOUT and private.onednn_layout:
+            laid_out = private.onednn_layout(self.weight.detach(), 256)
+        known[self] = uses + 1, laid_out
+        if laid_out is None or not private.onednn_linear or not input.numel():
+            return linear(input, self.weight, self.bias)
+        return private.onednn_linear(input, laid_out, self.bias, "none", [], "")
+
+
+def _gains_by_layout(weights: list[nn.Parameter]) -> bool:
+    """Whether oneDNN multiplies them, and a second copy leaves plenty of memory."""
+    cpu = torch.device("cpu")
+    by_onednn = {torch.float32: ONEDNN, torch.bfloat16: has_bfloat16(cpu)}
+    is_plain = all(type(one) is nn.Parameter and one.is_cpu and by_onednn.get(one.dtype) for one in weights)
+    return is_plain and 3 * sum(one.nbytes for one in weights) < free_memory(cpu)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether its weight and bias are all that it does: not so with an adapter, or quantised."""
-    return type(module) in (nn.Linear, _Linear)
+    return type(module) in (nn.Linear, _Linear, _LaidOutLinear)
 
 
 def with_fast_linears(network: Network) -> Network:
     """Changes `network` in place."""
+    kind = _LaidOutLinear if _gains_by_layout([*network.parameters()]) else _Linear
     for module in network.modules():
         if type(module) is nn.Linear:
-            module.__class__ = _Linear
+            module.__class__ = kind
     return network

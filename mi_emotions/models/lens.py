@@ -8,9 +8,9 @@ import torch
 from accelerate import init_empty_weights
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoModelForCausalLM
 
+from mi_emotions.errors import InputError, first_line
 from mi_emotions.models import hardware, private
 
 
@@ -49,9 +49,26 @@ def switches(network: nn.Module) -> list[Any]:
 
 def bridge(network: Any, name: str) -> Any:
     """Compatibility mode stays off: it centres the weights, and directions would no longer fit the plain model."""
-    own = sharing_weights(network)
-    own.set_attn_implementation("eager")
-    return build_bridge_from_module(own, type(own).__name__, hf_config=own.config, model_name=name)
+    from transformer_lens.model_bridge.sources import build_bridge_from_module  # a checked model may never need it
+
+    try:
+        own = sharing_weights(network)
+        own.set_attn_implementation("eager")
+        return build_bridge_from_module(own, type(own).__name__, hf_config=own.config, model_name=name)
+    except Exception as failure:  # an adapter of TransformerLens fails in its own way on a model that it does not fit
+        if hardware.is_out_of_memory(failure):
+            raise
+        raise cannot_run(network, name, failure) from failure
+
+
+def cannot_run(network: Any, name: str, failure: Exception) -> InputError:
+    blocks = next((part for part in network.get_decoder().children() if isinstance(part, nn.ModuleList)), ())
+    why = first_line(failure)
+    if foreign := [block for block in blocks if not type(block).__module__.startswith("transformers.")]:
+        why = f"a block is wrapped in {type(foreign[0]).__name__}. Take the wrapper off, and use a hook instead."
+    elif "Unsupported architecture" in str(failure):
+        why = f"it has no adapter for the architecture {network.config.get_text_config().model_type}."
+    return InputError(f"TransformerLens cannot run {name}: {why}")
 
 
 def unbridged(lens: Any) -> Any | None:
@@ -82,10 +99,10 @@ def user_hooks(module: nn.Module) -> list[Any]:
     return hooks
 
 
-def stop_ids(lens: Any, tokenizer: Any) -> frozenset[int]:
+def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     """The generation config's stop ids and the tokenizer's. A `HookedTransformer` has no such config, so the
     token that its template puts at the end of a reply counts too."""
-    config = getattr(getattr(lens, "original_model", None), "generation_config", None)
+    config = getattr(getattr(model, "original_model", model), "generation_config", None)
     listed = getattr(config, "eos_token_id", None)
     stops = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
     if tokenizer.chat_template:

@@ -34,8 +34,7 @@ def load(
 
     Args:
         model: An alias, a hub id, or the folder of a model or adapter; or a live transformers model, `PeftModel`,
-            `TransformerBridge` or
-            `HookedTransformer`, which keeps its device and dtype and is left as it was.
+            `TransformerBridge` or `HookedTransformer`, which keeps its device and dtype and is left as it was.
         device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
         dtype: `auto` is bfloat16 where both the checkpoint and the hardware have it, and otherwise float32.
         revision: A commit, tag or branch of a hub model.
@@ -47,7 +46,7 @@ def load(
     if isinstance(model, Model):
         return model
     if isinstance(model, str | os.PathLike):
-        return load_source(locate(os.fspath(model), revision), device, hardware.dtype_name(dtype), tokenizer)
+        return _bridged(load_source(locate(os.fspath(model), revision), device, hardware.dtype_name(dtype), tokenizer))
     if (device, dtype, revision) != ("auto", "auto", None):
         raise InputError("A live model keeps its own device, dtype and revision: move or cast it first.")
     if hasattr(model, "get_base_model"):
@@ -60,7 +59,7 @@ def load(
         tokenizer = locate(name).tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
         wrapped = _wrap(lens.sharing_weights(model), tokenizer, location(name) or type(model).__name__, None)
         wrapped.follow(model)
-        return wrapped
+        return _bridged(wrapped)
     return _from_lens(model, tokenizer)
 
 
@@ -141,28 +140,24 @@ def _wrap(network: Any, tokenizer: Any, name: str, revision: str | None) -> Mode
     if network.get_output_embeddings() is None or network.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
     try:
-        tower = lens.text_tower(network)
-        hooked, ids = lens.bridge(tower, name), torch.arange(2, 6, device=tower.device)[None]
+        tower, ids = lens.text_tower(network), torch.arange(2, 6, device=network.device)[None]
         with torch.no_grad():
-            error = relative_error(hooked(ids)[0], network(ids).logits[0]) if tower is not network else 0
-    except Exception as failure:  # an adapter of TransformerLens fails in its own way on a model that it does not fit
+            error = relative_error(tower(ids).logits[0], network(ids).logits[0]) if tower is not network else 0
+    except Exception as failure:  # each multimodal wrapper fails in its own way
         if hardware.is_out_of_memory(failure):
             raise
-        raise InputError(f"TransformerLens cannot run {public_name(name)}: {_why_not(network, failure)}") from failure
+        raise lens.cannot_run(network, public_name(name), failure) from failure
     if error > tolerance(tower.dtype, tower.device):
         raise InputError(
             f"The language model inside {public_name(name)} answers otherwise alone, so it cannot be read."
         )
-    return Model(hooked, tower, tokenizer, name, revision)
+    return Model(None, tower, tokenizer, name, revision)
 
 
-def _why_not(network: Any, failure: Exception) -> str:
-    blocks = next((part for part in network.get_decoder().children() if isinstance(part, torch.nn.ModuleList)), ())
-    if foreign := [block for block in blocks if not type(block).__module__.startswith("transformers.")]:
-        return f"a block is wrapped in {type(foreign[0]).__name__}. Take the wrapper off, and use a hook instead."
-    if "Unsupported architecture" in str(failure):
-        return f"it has no adapter for the architecture {network.config.get_text_config().model_type}."
-    return first_line(failure)
+def _bridged(model: Model) -> Model:
+    """So that a model that TransformerLens cannot run is refused at once."""
+    model.lens  # noqa: B018
+    return model
 
 
 def _loader(source: Source) -> Any:

@@ -19,7 +19,7 @@ from mi_emotions import progress
 from mi_emotions.data.conversations import Conversation, is_conversation
 from mi_emotions.errors import CheckError, InputError, blaming, expect
 from mi_emotions.models import patching
-from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Read, Trace
+from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Read, Recall, Trace
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.edits import Edit, Steering, Unit, Way, Where
@@ -27,6 +27,7 @@ from mi_emotions.models.generation import Request, generate_tokens, start, strea
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
 from mi_emotions.models.plain import Plain
+from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import even_chunks
 
 Texts = str | Conversation | Iterable[str | Conversation | Prompt]
@@ -101,12 +102,13 @@ class Model(Network):
             changes = steering.changes
         return self.backend.trace(prompts, self._layers(layers), losses, changes or {})
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
         """In order. What each prompt has in common with the one before it is computed once."""
         if self.edits:
             return (Read.of(prompt, next(self.trace([prompt], layers))[1]) for prompt in prompts)
-        return self.backend.walk(prompts, self._layers(layers))
+        return self.backend.walk(prompts, self._layers(layers), recall)
 
+    @unchanging()
     def cache(
         self, prompts: Texts, layers: Sequence[int] | None = None, system: str | None = None
     ) -> dict[int, list[Float[Tensor, "token d_model"]]]:
@@ -119,6 +121,7 @@ class Model(Network):
         traces = {i: trace.residuals.float().cpu() for i, trace in self.trace(self.prompts(prompts, system), layers)}
         return {layer: [traces[i][at] for i in range(len(traces))] for at, layer in enumerate(layers)}
 
+    @unchanging()
     def losses(self, prompts: Sequence[Prompt], changes: Changes | None = None) -> list[Float[Tensor, " text_token"]]:
         """The negative log-probability of each token of each prompt's text. A prompt's first token has none."""
         prompts = [replace(prompt, start=max(prompt.start, 1)) for prompt in prompts]
@@ -138,6 +141,7 @@ class Model(Network):
         place = {one: at for at, one in enumerate(dict.fromkeys(ids))}
         return self.run([[Branch(one)] for one in place], metric)[[place[one] for one in ids]]
 
+    @unchanging()
     def next_scores(self, requests: Sequence[Request], metric: Score) -> Float[Tensor, "request ..."]:
         """`score`, for requests that each have their own edits."""
         requests, metric, scores = self.ready(requests, 1, 0), _as_metric(metric), []
@@ -150,6 +154,7 @@ class Model(Network):
     def run(self, groups: Sequence[Sequence[Branch]], metric: Score) -> Float[Tensor, "branch ..."]:
         return self._scoring_backend().score(groups, _as_metric(metric))
 
+    @unchanging()
     def patch(
         self,
         clean: Texts,
@@ -345,6 +350,7 @@ class Model(Network):
         tokens = (int(token) for token in stream_tokens(self.backend, requests, max_new_tokens, temperature))
         return iter(self.chat.pieces(takewhile(lambda token: token not in self.stops, tokens), is_reply=True))
 
+    @unchanging()
     def replies(
         self, requests: Sequence[Request], max_new_tokens: int, temperature: float, label: str = ""
     ) -> list[list[int]]:

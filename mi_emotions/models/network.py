@@ -1,7 +1,7 @@
 """A model's weights: who they are, and which of the two backends runs them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from mi_emotions.errors import expect, first_line
+from mi_emotions.files import digest, tensor_digest
 from mi_emotions.models import hardware, lens
 from mi_emotions.models.agreement import disagreement, tolerance, unrecovered
 from mi_emotions.models.aliases import public_name
 from mi_emotions.models.attention import Unsupported
 from mi_emotions.models.backend import Backend
 from mi_emotions.models.chat import Chat
-from mi_emotions.models.directions import ModelId, require_layer
 from mi_emotions.models.fast import Fast
+from mi_emotions.models.identity import ModelId, require_layer
 from mi_emotions.models.plain import Plain
-from mi_emotions.store import digest, tensor_digest
+from mi_emotions.models.unchanging import kept
 
 MAX_BATCH = 128
 CACHE_BYTES = 1 << 30
@@ -30,18 +31,24 @@ log = logging.getLogger(__name__)
 
 
 class Network:
-    def __init__(self, hooked: Any, network: Any | None, tokenizer: Any, location: str, revision: str | None) -> None:
-        self.lens = hooked
-        """The `TransformerBridge` or `HookedTransformer`. While it has hooks of yours, every run goes through it."""
-        self.network = network
+    def __init__(self, hooked: Any, network: Any, tokenizer: Any, location: str, revision: str | None) -> None:
+        """One of `hooked` and `network` may be None."""
+        if hooked is not None:
+            self.lens = hooked
+        self.network: Any | None = network
         """The same weights as a plain transformers model, where there is one."""
-        self.location, self.chat = location, Chat(tokenizer, hooked.cfg.n_ctx)
-        self.n_layers: int = hooked.cfg.n_layers
-        self.d_model: int = hooked.cfg.d_model
-        self.stops = lens.stop_ids(hooked, tokenizer)
+        self.location = location
+        config = network.config if hooked is None else None
+        sizes = [getattr(config, name, 0) for name in ("num_hidden_layers", "hidden_size", "max_position_embeddings")]
+        sizes = sizes if all(sizes) else [self.lens.cfg.n_layers, self.lens.cfg.d_model, self.lens.cfg.n_ctx]
+        self.n_layers: int = sizes[0]
+        self.d_model: int = sizes[1]
+        self.chat, self.stops = Chat(tokenizer, sizes[2]), lens.stop_ids(hooked or network, tokenizer)
         self.reload_in_float32: Callable[[], Any] | None = None
         self.asked_dtype = hardware.dtype_name(self.dtype)
         self.checked = False
+        self.known_to_pack = False
+        """Whether the packed path has agreed with the plain one before, on these weights and libraries."""
         self._followed: Any = None
         self._followed_state: tuple[list[Any], ...] = ([],)
         self.why_not_packed = "it is no transformers model"
@@ -53,16 +60,21 @@ class Network:
     def __repr__(self) -> str:
         return f"Model({self.id.name}, {self.n_layers} layers, width {self.d_model}, {self.dtype}, {self.device})"
 
-    def _weights(self) -> list[Tensor]:
-        return list((self.lens if self.network is None else self.network).parameters())
+    @cached_property
+    def lens(self) -> Any:
+        """The `TransformerBridge` or `HookedTransformer`. While it has hooks of yours, every run goes through it."""
+        return lens.bridge(self.network, public_name(self.location))
+
+    def _weights(self) -> Iterator[Tensor]:
+        return (self.lens if self.network is None else self.network).parameters()
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.lens.parameters()).dtype
+        return next(self._weights()).dtype
 
     @property
     def device(self) -> torch.device:
-        return next(self.lens.parameters()).device
+        return next(self._weights()).device
 
     def _longest_prompt(self) -> int:
         """Two full masks of a prompt, and its residual stream at every layer, must fit in a quarter of memory."""
@@ -72,13 +84,14 @@ class Network:
     def refresh(self) -> None:
         if self._followed is not None and (state := _state_of(self._followed)) != self._followed_state:
             self._followed_state, self.network = state, lens.text_tower(lens.sharing_weights(self._followed))
-            self.lens, self.checked = lens.bridge(self.network, self.id.name), False
-            for name in ("fast", "unrecovered", "ordinary_tokens"):
+            self.checked = self.known_to_pack = False
+            kept().pop(self, None)
+            for name in ("lens", "fast", "unrecovered", "ordinary_tokens"):
                 vars(self).pop(name, None)
 
     def is_hooked(self) -> bool:
         self.refresh()
-        return bool(self._followed_state[0] or lens.user_hooks(self.lens))
+        return bool(self._followed_state[0] or ("lens" in vars(self) and lens.user_hooks(self.lens)))
 
     def follow(self, original: Any) -> None:
         """We run a copy of a user's transformers model, so it is made again when their hooks, modules or switches
@@ -86,8 +99,14 @@ class Network:
         self._followed, self._followed_state = original, _state_of(original)
 
     def key(self) -> str:
-        """A hash of all that decides the activations of given token ids. It reads every weight."""
+        """A hash of all that decides the activations of given token ids. It reads every weight, but only once
+        while they are `unchanging`."""
         self.refresh()
+        if self not in (known := kept()):
+            known[self] = self._hash()
+        return known[self]
+
+    def _hash(self) -> str:
         config = self.lens.cfg.to_dict() if self.network is None else self.network.config.to_dict()
         settings = {name: str(value) for name, value in config.items() if name != "_name_or_path"}
         weights = [tensor_digest(weight) for weight in self._weights()]
@@ -112,9 +131,12 @@ class Network:
         """The packed path, if this architecture runs on it and gives the plain path's answers."""
         if self.network is None:
             return None
+        if self.known_to_pack:
+            return Fast(lens.sharing_weights(self.network))
+        plain = Plain(self.lens)
         try:
             fast = Fast(lens.sharing_weights(self.network))
-            error = disagreement(fast, Plain(self.lens), self.chat, self.n_layers)
+            error = disagreement(fast, plain, self.chat, self.n_layers)
             if error <= self.tolerance:
                 return fast
             self.why_not_packed = f"packing changes its answers by {error:.1%}"

@@ -70,7 +70,7 @@ class Plain:
             traces = self._trace([prompts[index] for index in indices], layers, losses, changes, indices)
             yield from zip(indices, traces, strict=True)
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int]) -> Iterator[Read]:
+    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
         """Each prompt is run whole."""
         return (Read.of(prompt, next(self._trace([prompt], layers, False, {}))) for prompt in prompts)
 
@@ -160,7 +160,7 @@ class Plain:
             cache = output.past_key_values
             return output.logits[:, -1].float()
 
-        return step
+        return _keeping_every_row(step, len(prompts))
 
     def uncached_decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
         """Every step runs the whole text again."""
@@ -173,7 +173,19 @@ class Plain:
             logits = self.logits([tuple(text) for text in texts], _hooks(changes, where, torch.arange(where.shape[1])))
             return logits[torch.arange(len(texts)), [len(text) - 1 for text in texts]].float()
 
-        return step
+        return _keeping_every_row(step, len(prompts))
+
+
+def _keeping_every_row(step: Callable[[Tensor], Tensor], count: int) -> Decoder:
+    """Not every model's cache can drop a row, so those that have ended run on unread."""
+    rows = torch.arange(count)
+
+    def decode(newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None) -> Float[Tensor, "row vocab"]:
+        nonlocal rows
+        rows = rows if going_on is None else rows[going_on.cpu()]
+        return step(torch.zeros(count, dtype=torch.long).index_copy(0, rows, newest.cpu()))[rows]
+
+    return decode
 
 
 def _between(spans: Sequence[tuple[int, int]], length: int) -> Bool[Tensor, "row token"]:

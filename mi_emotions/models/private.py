@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+onednn_layout = getattr(torch.ops.mkldnn, "_reorder_linear_weight", None)
 
 
 def cpu_has_bfloat16() -> bool:

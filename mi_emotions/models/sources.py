@@ -8,11 +8,10 @@ from typing import Any
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from mi_emotions.errors import InputError, blaming, first_line
+from mi_emotions.files import digest, file_digest
 from mi_emotions.models.aliases import ALIASES, GATED, full_name, location, public_name
-from mi_emotions.store import digest, file_digest
 
 ADAPTER = "adapter_config.json"
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
@@ -33,11 +32,15 @@ class Source:
     def name(self) -> str:
         return public_name(self.location)
 
-    def config(self) -> PreTrainedConfig:
+    def config(self) -> Any:
+        from transformers import AutoConfig  # which imports torch
+
         return self.base.config() if self.base else self._read(AutoConfig, self.folder)
 
     def tokenizer(self) -> Any:
         """With its files missing, transformers makes an empty tokenizer that reads every word as unknown."""
+        from transformers import AutoTokenizer
+
         if self.base and not (self.folder / "tokenizer_config.json").exists():
             return self.base.tokenizer()
         tokenizer = self.pretrained(AutoTokenizer)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any
 
 from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 NEGATIVE, POSITIVE = "#e69f00", "#56b4e9"
 COLOUR_LIMIT = 6
@@ -24,7 +25,7 @@ class Plot:
     name: str
     """Of its PNG and SVG files."""
     caption: str
-    draw: Callable[[], Figure]
+    draw: Callable[[], "Figure"]
 
 
 @dataclass(frozen=True)

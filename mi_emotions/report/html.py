@@ -9,9 +9,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from mi_emotions.report import drawing
+from mi_emotions.files import write_atomically
 from mi_emotions.report.blocks import Block, Fold, Plot, Section, View
-from mi_emotions.store import write_atomically
 
 STAMP = "mi-emotions figure "
 TEMPLATES = Environment(
@@ -31,6 +30,8 @@ def _flat(blocks: Iterable[Block]) -> Iterator[Block]:
 def _image(plot: Plot, section: Section) -> str:
     """A section with a folder keeps its figures there, and draws only those that are missing, cut short or
     stamped by other code or for another result."""
+    from mi_emotions.report import drawing  # opening a result needs no matplotlib
+
     if section.folder is None:
         svg = drawing.render(plot.draw, ["svg"])["svg"]
     else:

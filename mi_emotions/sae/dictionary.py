@@ -18,7 +18,8 @@ from transformer_lens.supported_models import MODEL_ALIASES
 from mi_emotions.errors import InputError, expect, first_line
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.backend import Rows
-from mi_emotions.models.directions import Direction, ModelId, hook_name, identity
+from mi_emotions.models.directions import Direction, hook_name
+from mi_emotions.models.identity import ModelId, identity
 from mi_emotions.store import Tensors
 
 FORMAT_VERSION = 1

@@ -6,6 +6,8 @@ needed. Decoding sums k rows of `W_dec` for each token, and each weight's gradie
 tokens where it fired. All are `embedding_bag`s, at k / width of the cost.
 """
 
+import math
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -13,6 +15,18 @@ from torch.nn.functional import embedding_bag, normalize
 
 from mi_emotions.models.backend import Rows
 from mi_emotions.models.hardware import linear
+
+
+def largest(x: Float[Tensor, "token latent"], k: int) -> tuple[Float[Tensor, "token k"], Int[Tensor, "token k"]]:
+    """`topk` in no order. The k largest lie in the k groups whose maxima are largest, and on a CPU it takes under half
+    the time to search only those."""
+    size = math.gcd(x.shape[1], 8)
+    if not x.is_cpu or size == 1 or (groups := x.shape[1] // size) < 2 * k:
+        return x.topk(k, sorted=False)
+    best = x.unflatten(1, (size, groups)).amax(1).topk(k, sorted=False).indices
+    members = (best[:, None] + groups * torch.arange(size)[:, None]).flatten(1)
+    values, at = x.gather(1, members).topk(k, sorted=False)
+    return values, members.gather(1, at)
 
 
 class TopK(nn.Module):
@@ -26,7 +40,7 @@ class TopK(nn.Module):
         self.decoder_bias = nn.Parameter(unit.new_zeros(unit.shape[1]), requires_grad=False)
 
     def encode(self, centred: Rows) -> tuple[Float[Tensor, "token k"], Int[Tensor, "token k"]]:
-        values, latents = linear(centred, self.encoder, self.encoder_bias).topk(self.k, sorted=False)
+        values, latents = largest(linear(centred, self.encoder, self.encoder_bias), self.k)
         return values.relu(), latents
 
     def error(self, x: Rows) -> Rows:

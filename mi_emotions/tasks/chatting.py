@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from mi_emotions.experiments.features import FEATURES
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.sae import SAE
 from mi_emotions.experiments.steering import STEERING
+from mi_emotions.files import digest, write_atomically
 from mi_emotions.framework.experiment import Experiment
 from mi_emotions.framework.job import begin
 from mi_emotions.framework.study import Study
@@ -25,9 +26,9 @@ from mi_emotions.methods import effects
 from mi_emotions.methods.readouts import require_fitting, token_table
 from mi_emotions.methods.trials import Lab, Push
 from mi_emotions.models.backend import Recall
+from mi_emotions.models.chat import shared_prefix
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.generation import Request, stream_tokens
-from mi_emotions.store import digest, write_atomically
 from mi_emotions.tasks.reading import Reader, Reading
 from mi_emotions.tasks.workbench import Pushes, Workbench
 
@@ -64,6 +65,15 @@ class Turn(NamedTuple):
     reading: Reading | None
     tokens: list[str]
     values: list[list[float]]
+
+
+@dataclass
+class Thread:
+    """What is known of one conversation, so that each new turn is all that is computed."""
+
+    recall: Recall = field(default_factory=Recall)
+    turns: list[tuple[Any, Turn]] = field(default_factory=list[tuple[Any, Turn]])
+    """Each with all that it depends on."""
 
 
 class Chatting(Workbench):
@@ -152,22 +162,30 @@ class Chatting(Workbench):
             if all(ended):
                 return
 
-    def turns(self, messages: Sequence[Message], gauges: Gauges) -> list[Turn]:
-        """Each message as `read` and `colour` give it, with no steering on."""
-        model, readings = self.model(), {}
+    def turns(self, messages: Sequence[Message], gauges: Gauges, thread: Thread) -> list[Turn]:
+        """Each message as `read` and `colour` give it, with no steering on. Those that `thread` has are not run."""
+        model, readings = self.model(), dict[int, Reading]()
         prompt = model.chat.transcript(messages)
-        if "axes" in self.at_hand and any(one.role != "system" and one.content.strip() for one in messages):
-            reader = Reader(model, self.axes, self.for_use(PROBES) if "probes" in self.at_hand else None)
-            for rows, found in reader.batches(Texts([list(messages)]), None):
-                readings |= {row.turn: reading for row, reading in zip(rows, found, strict=True) if row.text}
         if not gauges.names:
             return [Turn(None, [], []) for _ in messages]
-        table = token_table(model, [prompt], gauges.layers, gauges.names, gauges)
-        by_turn = [table.loc[table["turn"] == turn] for turn in range(len(messages))]
-        return [
-            Turn(readings.get(turn), list(own["token"]), own[gauges.names].to_numpy().tolist())
-            for turn, own in enumerate(by_turn)
-        ]
+        keys = [(gauges.names, prompt.ids[: span.stop], span) for span in prompt.turns]
+        known = shared_prefix([key for key, _ in thread.turns], keys)
+        if known < len(messages):
+            rows = []
+            if "axes" in self.at_hand and any(one.role != "system" and one.content.strip() for one in messages):
+                rows = [row for row in Texts([list(messages)]) if row.text and row.turn >= known]
+            if rows:
+                reader = Reader(model, self.axes, self.for_use(PROBES) if "probes" in self.at_hand else None)
+                found = reader.readings(reader.measure([*map(reader.prompt, rows)], True, thread.recall))
+                readings = dict(zip((row.turn for row in rows), found, strict=True))
+            new = replace(prompt, turns=prompt.turns[known:])
+            table = token_table(model, [new], gauges.layers, gauges.names, gauges, thread.recall)
+            thread.turns[known:] = [
+                (keys[at], Turn(readings.get(at), list(own["token"]), own[gauges.names].to_numpy().tolist()))
+                for at in range(known, len(messages))
+                for own in [table.loc[table["turn"] == at - known]]
+            ]
+        return [turn for _, turn in thread.turns[: len(messages)]]
 
     def prepare(self, messages: Sequence[Message], recall: Recall) -> None:
         """Take the conversation in now, so that the next reply need only take in the next message."""

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.errors import InputError, expect
-from mi_emotions.experiments.probes.result import MARK_KEY, Probes
+from mi_emotions.experiments.probes.result import MARK_KEY, MAX_SHOWN, Probes
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.readouts import colour_tokens
 from mi_emotions.models.loading import AnyModel, load
@@ -20,7 +20,7 @@ from mi_emotions.report.blocks import COLOUR_KEY, Block, Fold, Plot, Section, to
 from mi_emotions.report.html import in_notebook, page
 from mi_emotions.tasks.reading import Given, as_texts
 
-MAX_PLOTTED, MAX_PROBES = 10, 6
+MAX_PLOTTED = 10
 SPEAKERS = {"user": (drawing.BLUE, "-o"), "assistant": (drawing.RED, "--s")}
 
 
@@ -108,11 +108,11 @@ def colour_rows(
         values = probes.tokens(model, texts, emotions)
         names = (
             sorted(values.columns[4:], key=lambda name: -values[name].max())
-            if values.shape[1] > 4 + MAX_PROBES
+            if values.shape[1] > 4 + MAX_SHOWN
             else values.columns[4:]
         )
         tables.append(
-            values.loc[:, [*values.columns[: 0 if tables else 4], *names[:MAX_PROBES]]].rename(columns=probes.shown)
+            values.loc[:, [*values.columns[: 0 if tables else 4], *names[:MAX_SHOWN]]].rename(columns=probes.shown)
         )
         about.append(f"The probes read layer {probes.numbers.layer}, in σ of neutral tokens. {MARK_KEY}")
     return Coloured(model.id.name, pd.concat(tables, axis=1), " ".join(about), rows)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mi_emotions.errors import InputError, expect
+from mi_emotions.files import write_atomically
 from mi_emotions.models.directions import Direction, save_directions, steps_by_layer
 from mi_emotions.models.network import Network
-from mi_emotions.store import write_atomically
 
 ENDINGS, ARCHITECTURE = (".gguf", ".safetensors"), "controlvector"
 

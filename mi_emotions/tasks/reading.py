@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
 from math import nan
 from os import PathLike
 from pathlib import Path
@@ -25,9 +25,11 @@ from mi_emotions.framework.job import begin
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import MIN_HELD_OUT_R, Axes
 from mi_emotions.methods.readouts import pool, require_fitting
+from mi_emotions.models.backend import Recall
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
+from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
@@ -63,15 +65,8 @@ def prompt_of(model: Model, row: TextRow, question: str, cue: str) -> Prompt:
         return model.chat.prompt(row.text, None, question, cue)
 
 
-def _units(texts: Texts) -> Iterator[list[TextRow]]:
-    """Each text, or each whole conversation."""
-    return (
-        list(rows) for _, rows in groupby(texts, lambda row: row.cells["conversation"] if row.messages else object())
-    )
-
-
 def refuse_long_rows(model: Model, question: str, cue: str, texts: Texts) -> None:
-    for rows in _units(texts):
+    for rows in texts.units():
         for row in [row for row in rows if row.text][-1:]:
             prompt_of(model, row, question, cue)
 
@@ -123,32 +118,37 @@ class Reader:
             if failed and not self.unchecked
         ]
 
+    def prompt(self, row: TextRow) -> Prompt:
+        return prompt_of(self.model, row, self.axes.site.question, self.axes.site.cue)
+
+    def measure(self, prompts: Sequence[Prompt], are_turns: bool, recall: Recall | None = None) -> Tensors:
+        site, probes = self.axes.site, self.probes
+        pooled = pool(self.model, prompts, [site.layer, *([probes.numbers.layer] if probes else [])], are_turns, recall)
+        h = pooled.of(site.readout)[:, 0]
+        values = probes.probe_set.of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
+        return {"scores": self.axes.ratings(h), "nearest": self.axes.nearest(h), "probes": values}
+
+    def readings(self, found: Tensors) -> Iterator[Reading]:
+        hidden = torch.tensor([nan if failed and not self.unchecked else 0 for failed in self.axes.failed])
+        names, values = map(self.axes.name, found["nearest"].tolist()), found["probes"][:, [*self.index.values()]]
+        return map(Reading, *(found["scores"] + hidden).T.tolist(), names, values.tolist())
+
     def batches(self, texts: Texts, store: Store | None) -> Iterator[tuple[list[TextRow], list[Reading]]]:
         """In order, a batch in memory at a time. A conversation is never cut between two."""
-        model, axes, site, probes, picked = self.model, self.axes, self.axes.site, self.probes, [*self.index.values()]
-        begin(model, store)
-
-        def compute(prompts: Sequence[Prompt]) -> Tensors:
-            pooled = pool(model, prompts, [site.layer, *([probes.numbers.layer] if probes else [])], texts.is_chat)
-            h = pooled.of(site.readout)[:, 0]
-            values = probes.probe_set.of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
-            return {"scores": axes.ratings(h), "nearest": axes.nearest(h), "probes": values}
-
-        key, units = store and (model.key(), axes, probes and (probes.probe_set, probes.numbers.layer)), _units(texts)
-        hidden = torch.tensor([nan if failed and not self.unchecked else 0 for failed in axes.failed])
+        begin(self.model, store)
+        probes, units, measure = self.probes, texts.units(), partial(self.measure, are_turns=texts.is_chat)
+        key = store and (self.model.key(), self.axes, probes and (probes.probe_set, probes.numbers.layer))
         for _ in progress.track(range(-(-texts.count // BATCH_TEXTS)), "Reading"):
             rows, readings = list[TextRow](), iter(())
             while len(rows) < BATCH_TEXTS and (unit := next(units, None)):
                 rows += unit
-            if prompts := [prompt_of(model, row, site.question, site.cue) for row in rows if row.text]:
-                found = load_file(store.map("readings", key, [prompts], compute)[0]) if store else compute(prompts)
-                names = map(axes.name, found["nearest"].tolist())
-                readings = zip(
-                    *(found["scores"] + hidden).T.tolist(), names, found["probes"][:, picked].tolist(), strict=True
-                )
-            yield rows, [Reading(*next(readings)) if row.text else Reading() for row in rows]
+            if prompts := [self.prompt(row) for row in rows if row.text]:
+                found = load_file(store.map("readings", key, [prompts], measure)[0]) if store else measure(prompts)
+                readings = self.readings(found)
+            yield rows, [next(readings) if row.text else Reading() for row in rows]
 
 
+@unchanging()
 def read(
     model: AnyModel,
     axes: Axes,

@@ -17,16 +17,16 @@ from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
 from mi_emotions.experiments.features import FEATURES
 from mi_emotions.experiments.probes import PROBES
-from mi_emotions.experiments.probes.result import MARK_KEY
+from mi_emotions.experiments.probes.result import MARK_KEY, MAX_SHOWN
 from mi_emotions.experiments.sae import SAE
+from mi_emotions.files import atomic, write_atomically
 from mi_emotions.framework.job import begin
 from mi_emotions.framework.runner import Runner
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.axes import Axes
-from mi_emotions.models.directions import Direction, carried
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.identity import carried
 from mi_emotions.models.model import ORDINARY_PROMPTS
-from mi_emotions.store import atomic, write_atomically
-from mi_emotions.tasks.colouring import MAX_PROBES, colour_rows
 from mi_emotions.tasks.reading import Agreement, Reader, Reading, refuse_long_rows
 
 if TYPE_CHECKING:
@@ -84,8 +84,6 @@ class Workbench(Runner):
 
     def feature(self, index: int) -> Direction:
         """At its largest activation."""
-        if not self.study.features.sae:
-            return self.for_use(SAE).feature(index)
         layer = self.dictionary.layer
         tokens = self.model().cache(ORDINARY_PROMPTS, [layer])[layer]
         return self.dictionary.feature(index, self.peak(index), torch.cat([h[-8:] for h in tokens]))
@@ -164,6 +162,8 @@ class Workbench(Runner):
                             f"{row.text[:70]!r}{'...' * (len(row.text) > 70)}"
                         )
         if html:
+            from mi_emotions.tasks.colouring import colour_rows  # which imports matplotlib
+
             page = colour_rows(self.model(), self.plane.all_axes["tokens"], [row for row, _ in first], fitted, emotions)
             unit = "1 to 9" if axes.unit == "rating" else "σ"
             paths = {
@@ -190,7 +190,7 @@ def _scores(axes: Axes, probes: Sequence[str], reading: Reading) -> str:
     """Of many probes, the three highest."""
     scores = [f"{label} {'-' if x != x else f'{x:.2f}'}" for label, x in zip(axes.labels, reading[:2], strict=True)]
     values = list(zip(probes, reading.probes, strict=False))
-    values = sorted(values, key=lambda pair: -pair[1])[:3] if len(values) > MAX_PROBES else values
+    values = sorted(values, key=lambda pair: -pair[1])[:3] if len(values) > MAX_SHOWN else values
     return "  ".join(
         [*scores, f"{reading.emotion:<10}" if values else reading.emotion, *(f"{name} {x:+.1f}σ" for name, x in values)]
     )

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from mi_emotions.experiments.behaviour.items import items
 from mi_emotions.experiments.behaviour.result import Behaviour, BehaviourNumbers, Steered
 from mi_emotions.experiments.probes.result import MARK_KEY
-from mi_emotions.models.directions import ModelId
+from mi_emotions.models.identity import ModelId
 from mi_emotions.report import dose, drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, show
 from mi_emotions.report.drawing import BLUE, GREY, RED
@@ -45,8 +45,7 @@ def blocks(result: Behaviour) -> list[Block]:
     numbers = result.numbers
     found: list[Block] = [
         "Each item offers two options, in both orders, and the choice is read from the logits of their letters. A "
-        "probe "
-        f"steers the last token at layer {numbers.layer}, with strength as a share of the residual's norm. Here "
+        f"probe steers the last token at layer {numbers.layer}, with strength as a share of the residual's norm. Here "
         f"perplexity is 1 over the probability of answering with a letter at all. {MARK_KEY}",
         Table(EFFECTS, summary(numbers, result.record.model)[EFFECTS]),
     ]

@@ -14,7 +14,7 @@ from mi_emotions.methods.geometry import POLES
 from mi_emotions.methods.plane import PlaneFit
 from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Verdict
-from mi_emotions.models.directions import identity
+from mi_emotions.models.identity import identity
 
 
 class Grade(Numbers):

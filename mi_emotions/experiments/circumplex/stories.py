@@ -12,6 +12,7 @@ from typing import Any
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story, tidy_text
 from mi_emotions.errors import InputError, blaming
+from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.study import GeneratedSettings
 from mi_emotions.methods.replies import stored_replies
@@ -19,7 +20,7 @@ from mi_emotions.methods.splits import Split, first_uses, split_stories
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.generation import Request
 from mi_emotions.models.model import Model
-from mi_emotions.store import Store, digest, file_digest, write_atomically
+from mi_emotions.store import Store
 
 FORMAT_VERSION = 1
 ATTEMPTS = 4
@@ -114,13 +115,8 @@ def get_stories(job: Job[Any], question: str = "", cue: str = "") -> StorySet:
                 "and were dropped."
             )
     else:
-        stories = (
-            builtin.stories()
-            if study.stories == "bundled"
-            else builtin.wide_stories()
-            if study.stories == "wide"
-            else study.stories
-        )
+        bundled = {"bundled": builtin.stories, "wide": builtin.wide_stories}
+        stories = bundled[study.stories]() if isinstance(study.stories, str) else study.stories
         for number, story in enumerate(stories, 1):
             with blaming(f"Row {number} of the stories, below any header"):
                 model.chat.prompt(story.text, None, question, cue)

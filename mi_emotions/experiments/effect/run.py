@@ -12,13 +12,14 @@ from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.effect.result import Effect, EffectNumbers
 from mi_emotions.experiments.effect.settings import EffectSettings
+from mi_emotions.files import digest
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import MAX_PROMPTS
 from mi_emotions.methods import effects
 from mi_emotions.methods.scorers import Classifier
 from mi_emotions.methods.trials import Asked, Choice, ChoiceLab, Lab, Push
-from mi_emotions.models.directions import Direction, carried
-from mi_emotions.store import digest
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.identity import carried
 
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
 """Of the residual's norm: the strengths, where none are given."""
@@ -74,10 +75,8 @@ def run(job: Job[EffectSettings]) -> Effect:
 
 def _prompts(given: Any) -> list[Asked]:
     if isinstance(given, str | PathLike):
-        rows = [row for row in Texts(Path(given)) if row.text]
-        given = {
-            id(row.messages) if row.messages else at: row.messages or row.text for at, row in enumerate(rows)
-        }.values()
+        units = (rows for rows in Texts(Path(given)).units() if any(row.text for row in rows))
+        given = [rows[0].messages or rows[0].text for rows in units]
     prompts = list(expect(given, Iterable, "prompts", "a list of texts or conversations, or a file"))
     if len(prompts) > MAX_PROMPTS:
         raise InputError(f"Give at most {MAX_PROMPTS:,} prompts.")

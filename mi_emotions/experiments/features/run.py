@@ -24,7 +24,7 @@ from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import IN_SAMPLE
 from mi_emotions.methods.verdicts import Verdict, decide
-from mi_emotions.models.directions import carried
+from mi_emotions.models.identity import carried
 from mi_emotions.models.logit_lens import logit_lens
 from mi_emotions.models.model import Model
 from mi_emotions.sae import selectivity
@@ -261,10 +261,14 @@ def _passages(
     best_stories = np.argsort(-summary.peaks[:, shown], axis=0, kind="stable")[:BROWSED]
     rows = []
     for story, h, positions in stories.by_story():
+        if story not in best_stories:
+            continue
+        prompt, latents = stories.prompts[story], dictionary.encode(h)
+        pieces = list(model.chat.pieces(prompt.ids))
         for rank, column in zip(*np.nonzero(best_stories == story), strict=True):
-            prompt, feature = stories.prompts[story], shown[column]
-            activations = torch.zeros(len(prompt.ids)).index_copy(0, positions, dictionary.encode(h)[:, feature])
-            peak, pieces = int(activations.argmax()), list(model.chat.pieces(prompt.ids))
+            feature = shown[column]
+            activations = torch.zeros(len(prompt.ids)).index_copy(0, positions, latents[:, feature])
+            peak = int(activations.argmax())
             window = range(max(prompt.start, peak - PASSAGE_TOKENS), min(prompt.stop, peak + PASSAGE_TOKENS))
             rows += [
                 (feature, rank + 1, stories.corpus.stories[story].emotion, pieces[at], float(activations[at]))

@@ -17,6 +17,7 @@ from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError, blaming, expect, first_line
 from mi_emotions.experiments.geometry.result import Geometry, GeometryNumbers
+from mi_emotions.files import digest, tensor_digest
 from mi_emotions.framework.experiment import Experiment
 from mi_emotions.framework.records import LIBRARIES, Record, code_version, shareable
 from mi_emotions.framework.study import MAX_EMOTIONS
@@ -25,8 +26,7 @@ from mi_emotions.methods.axes import Site
 from mi_emotions.methods.geometry import POLES, Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch
 from mi_emotions.methods.splits import first_uses, split_stories
-from mi_emotions.models.directions import ModelId
-from mi_emotions.store import digest, tensor_digest
+from mi_emotions.models.identity import ModelId
 
 
 def read_arrays(file: Path) -> dict[str, Any]:

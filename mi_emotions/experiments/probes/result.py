@@ -15,12 +15,15 @@ from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.probes import ProbeSet
 from mi_emotions.methods.readouts import token_table
 from mi_emotions.methods.verdicts import Verdict
-from mi_emotions.models.directions import Direction, identity
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.identity import identity
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Texts
 
 MARK = "†"
 MARK_KEY = f"{MARK} marks a probe that did not beat the words alone on held-out stories."
+MAX_SHOWN = 6
+"""Of more probes than this, a line or a page shows those that rise highest."""
 
 
 class ProbesNumbers(Numbers):

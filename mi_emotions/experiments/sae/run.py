@@ -14,6 +14,7 @@ from mi_emotions.experiments.circumplex.stories import StorySet, get_stories, wr
 from mi_emotions.experiments.sae.numbers import SaeNumbers
 from mi_emotions.experiments.sae.result import TrainedSae
 from mi_emotions.experiments.sae.settings import SaeSettings
+from mi_emotions.files import digest
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import middle_layer
 from mi_emotions.framework.study import Study
@@ -25,7 +26,7 @@ from mi_emotions.sae import quality, training
 from mi_emotions.sae.dictionary import Dictionary
 from mi_emotions.sae.quality import Quality
 from mi_emotions.sae.tokens import Moments, Tokens, capture_tokens, text_prompt
-from mi_emotions.store import Store, digest
+from mi_emotions.store import Store
 
 MIN_RECOVERED = 0.85
 MAX_DEAD = 0.10

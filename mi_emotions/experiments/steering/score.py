@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 
 from mi_emotions.experiments.flip.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.steering.result import ScoreNumbers, Shifts
+from mi_emotions.files import digest
 from mi_emotions.framework.study import Study
 from mi_emotions.methods import statistics
 from mi_emotions.methods.effects import MIN_UNITS
@@ -25,7 +26,7 @@ from mi_emotions.models.backend import Branch
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.logit_lens import logit_directions
 from mi_emotions.models.model import Model
-from mi_emotions.store import Store, Tensors, chunks, digest, gather
+from mi_emotions.store import Store, Tensors, chunks, gather
 
 DIRECTION_TRIPLES = 50
 RANDOM_DIRECTIONS = 20

@@ -1,0 +1,56 @@
+"""Capture and conversations, against TransformerLens's `run_with_cache`, in the dtype that the toolkit picks."""
+
+from functools import partial
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.timing import bridges, counting_products, peak_flops, race
+from mi_emotions import Study
+from mi_emotions.data import builtin
+from mi_emotions.data.conversations import Message
+from mi_emotions.methods.outliers import token_mean
+from mi_emotions.methods.readouts import SHARD_PROMPTS, pool
+from mi_emotions.models.agreement import relative_error
+from mi_emotions.models.directions import hook_name
+from mi_emotions.store import chunks
+
+SETTINGS, BATCH, TURNS = Study().circumplex, 13, 20
+
+
+def with_cache(bridge, prompts, layers, size):
+    """Both readouts, stopping after the last layer that is read."""
+    names, pooled, device = [hook_name(layer) for layer in layers], [], next(bridge.parameters()).device
+    for batch in chunks(prompts, size):
+        rows = [torch.tensor(prompt.ids, device=device) for prompt in batch]
+        ids, mask = pad_sequence(rows, True), pad_sequence([*map(torch.ones_like, rows)], True)
+        _, cache = bridge.run_with_cache(ids, attention_mask=mask, names_filter=names, stop_at_layer=max(layers) + 1)
+        for h, p in zip(torch.stack([cache[name] for name in names], dim=1), batch, strict=True):
+            pooled.append(torch.stack([token_mean(h[:, p.start : p.stop].float()), h[:, len(p.ids) - 1].float()]))
+    return torch.stack(pooled, dim=1)
+
+
+def _race(model, prompts, layers, size, name, are_turns=False):
+    peers = {name + how: partial(with_cache, one, prompts, layers, size) for how, one in bridges(model).items()}
+    return race(
+        lambda: torch.stack(pool(model, prompts, layers, are_turns)), peers, relative_error, model.tolerance * 2
+    )
+
+
+def capture(model):
+    texts, layers = [story.text for story in builtin.stories()[:SHARD_PROMPTS]], range(model.n_layers)
+    prompts = [model.chat.prompt(text, None, SETTINGS.question, SETTINGS.cue) for text in texts]
+    prompts.sort(key=lambda prompt: len(prompt.ids))
+    row = _race(model, prompts, layers, BATCH, "`run_with_cache` in batches")
+    with counting_products() as counts:
+        pool(model, prompts, layers)
+    share = counts[model.dtype] / row["seconds"] / peak_flops(model.dtype, model.device)
+    return row | {"work": f"Capture: {len(prompts)} stories, every layer", "share_of_peak": share}
+
+
+def conversation(model):
+    texts = [story.text for story in builtin.wide_stories()[::40][:TURNS]]
+    chat = [Message(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)]
+    prompts = [model.chat.turn(chat[: at + 1], SETTINGS.question, SETTINGS.cue) for at in range(TURNS)]
+    row = _race(model, prompts, [3 * model.n_layers // 4], 1, "`run_with_cache` for each turn", True)
+    return row | {"work": f"Conversation: {TURNS} turns, each cued, {len(prompts[-1].ids):,} tokens in all"}
