@@ -79,7 +79,8 @@ def require_agreement(model_in_float32):
 
 
 def mixed_lengths(model):
-    work = Work(model, builtin.neutral_prompts()[:8] + builtin.story_prompts()[:8], STEPS)
+    brief = model.prompts(builtin.neutral_prompts()[:6], me.Study().system_prompt)
+    work = Work(model, [*brief, *builtin.story_prompts()[:4]], STEPS)
     lengths = [min(len(reply) + 1, STEPS) for reply in work.ours()]
     peers = {f"transformers, one batch{how}": partial(work.generate, one) for how, one in networks(model).items()}
     peers[f"transformers, continuous batching{KERNEL}"] = partial(work.continuous, networks(model)[KERNEL], lengths)
@@ -88,7 +89,7 @@ def mixed_lengths(model):
             weights, vector = (Path(stack.enter_context(tempfile.TemporaryDirectory()), "a.gguf") for _ in range(2))
             write_llama(model.network, weights)
             me.export(model, work.direction, vector)
-            slots = ["-np", len(lengths), "-c", 256 * len(lengths), "--threads-http", len(lengths) + 2]
+            slots = ["--kv-unified", "-np", len(lengths), "-c", 256 * len(lengths), "--threads-http", len(lengths) + 2]
             ask = stack.enter_context(llama_server(weights, vector, *slots, "-t", torch.get_num_threads()))
             peers["llama.cpp"] = partial(work.llama_cpp, ask, lengths)
         else:
