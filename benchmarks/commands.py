@@ -21,14 +21,21 @@ with torch.no_grad():
 """
 
 
+WATCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+"""A process inherits its parent's peak memory, so a small one stands between."""
+
+
 def python(*words, **options):
     """Seconds and peak megabytes of a new process. Linux only."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, **options)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{words[:3]} failed.")
-    return time.perf_counter() - start, round(usage.ru_maxrss / 1000)
+    seconds, peak = subprocess.check_output(
+        [sys.executable, "-c", WATCHER, sys.executable, *map(str, words)], **options
+    ).split()
+    return float(seconds), round(int(peak) / 1000)
 
 
 def command(*words, **options):

@@ -39,9 +39,9 @@ def copies(rows, count):
 class Features:
     """Each method takes a size, and gives its work by interface: a command's words, or a function."""
 
-    def __init__(self, name, scratch):
+    def __init__(self, name, out, scratch):
         self.name, self.scratch, self.model = name, scratch, me.load(name)
-        self.precise, self.bench = self.model.precise(), Chatting(me.Study(model=name, out=scratch / "stored"))
+        self.precise, self.bench = self.model.precise(), Chatting(me.Study(model=name, out=out))
         for part in ("axes", "probes"):
             self.bench.compute(part)
         self.plane, self.probe_set = self.bench.plane, self.bench.for_use(self.bench.parts["probes"])
@@ -55,7 +55,7 @@ class Features:
         return path
 
     def _stories(self, count):
-        return self._file(copies([s for s in builtin.wide_stories() if s.emotion in builtin.RATINGS], count))
+        return self._file(copies([s for s in builtin.sentences() if s.emotion in builtin.RATINGS], count))
 
     def _texts(self, count):
         return self._file(copies(builtin.wide_stories()[::-1], count))
@@ -79,35 +79,33 @@ class Features:
     def probes(self, stories=144):
         return self._experiment("probes", me.probes, f'stories = "{self._stories(stories)}"')
 
-    def sae(self, stories=144):
-        return self._experiment("sae", me.train_sae, f'stories = "{self._stories(stories)}"\nsae.epochs = 5')
-
-    def flip(self, triples=20):
+    def flip(self, triples=10):
         settings = f'triples = "{self._file(copies(builtin.triples(), triples))}"'
         return self._experiment("flip", me.flip_test, settings, self.precise)
 
-    def patching(self, triples=12):
+    def patching(self, triples=10):
         settings = f'triples = "{self._file(copies(builtin.triples(), triples))}"\npatching.positions = 0'
         return self._experiment("patching", me.layer_dissociation, settings, self.precise)
 
-    def steering(self, prompts=8):
+    def steering(self, prompts=4):
         settings = f'[steering]\nprompts = "{self._texts(prompts)}"\nparts = ["dose"]\nstrengths = [1, 2]\n'
-        settings += f'arousal_scorer = "none"\nmax_tokens = 16\nlayer = {self.plane.axes.site.layer}'
+        settings += f'arousal_scorer = "none"\nmax_tokens = 12\nlayer = {self.plane.axes.site.layer}'
         return self._experiment("steering", me.steering, settings, plane=self.plane)
 
     def features(self, stories=144):
-        settings = f'stories = "{self._stories(stories)}"\nsae.epochs = 5'
+        """With the circumplex and the SAE that it needs."""
+        settings = f'stories = "{self._stories(stories)}"\nsae = {{ epochs = 5, width = 256, k = 8 }}'
         return self._experiment("features", me.features, settings)
 
     def behaviour(self, emotions=1):
-        settings = f'[behaviour]\nsteered = {json.dumps(self.probe_set.names[:emotions])}\ntasks = ["refusal"]'
+        settings = f'[behaviour]\nsteered = {json.dumps(self.probe_set.names[:emotions])}\ntasks = ["refusal"]\nstrengths = [0.1]'
         return self._experiment("behaviour", me.behaviour, settings, probes=self.probe_set)
 
-    def effect(self, prompts=8):
+    def effect(self, prompts=4):
         given = self.model, self.plane.axes.valence, self._texts(prompts), lambda replies: [*map(len, replies)]
-        return {"Python": partial(me.effect, *given, strengths=[1, 2], max_tokens=16)}
+        return {"Python": partial(me.effect, *given, strengths=[1, 2], max_tokens=12)}
 
-    def read(self, texts=60):
+    def read(self, texts=40):
         path = self._texts(texts)
         words = ["read", path, "--csv", path.with_suffix(".csv")]
         return {"command": words, "Python": partial(me.read, self.model, self.plane.axes, path)}
@@ -148,7 +146,7 @@ class Features:
 def main(model: str = "smollm2-135m", out: Path = Path("results"), only: list[str] | None = None):
     peaks = {dtype: timing.peak_flops(dtype, "cpu") for dtype in (torch.float32, torch.bfloat16)}
     with tempfile.TemporaryDirectory() as scratch:
-        features = Features(model, Path(scratch))
+        features = Features(model, out, Path(scratch))
         for name in only or [name for name in vars(Features) if name[0] != "_" and name != "run"]:
             feature, runs = getattr(features, name), []
             for size in (feature.__defaults__[0], 10 * feature.__defaults__[0]):
