@@ -10,6 +10,7 @@ import torch
 import typer
 
 import mi_emotions as me
+from benchmarks import timing
 from mi_emotions.data import builtin
 from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.server import application
@@ -52,6 +53,7 @@ def main(model: str = "smollm2-360m", out: Path = Path("results")):
 
     texts = [story.text for story in builtin.wide_stories()[::40]]
     chat = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts[:19])]
+    row = {}
     for messages in (chat[:1], chat):
         waits = []
         for tab in (f"{len(messages)} {n}" for n in range(REPEATS)):
@@ -59,13 +61,14 @@ def main(model: str = "smollm2-360m", out: Path = Path("results")):
                 client.post("/key/prepare", json={"messages": messages[:-1], "tab": tab}).get_data()
             waits.append(token_times(messages, tab)[0])
         ours, plain = median(waits), plain_pass(bench.model(), messages)
-        print(f"Turn {len(messages) // 2 + 1}: {ours:.3f} s to the first token, {ours / plain:.2f} times a plain pass")
+        row[f"turn_{len(messages) // 2 + 1}"] = {"seconds": ours, "over_plain": ours / plain}
     gauges, gaps = {"on": bench.gauges(), "off": Gauges()}, {"on": [], "off": []}
     for name in [*gauges] * REPEATS:
         bench.gauges = lambda _, name=name: gauges[name]
         gaps[name] += torch.tensor(token_times(chat[:1], "", 20)).diff().tolist()
     on, off = map(median, gaps.values())
-    print(f"{1 / on:.1f} tokens a second with colours and {1 / off:.1f} without: a cost of {1 - off / on:.1%}")
+    row |= {"tokens_a_second": 1 / on, "cost_of_colours": 1 - off / on}
+    timing.keep({"page": row}, out / "commands.json", bench.model().id.name)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,8 @@ class Features:
         return self._experiment("features", me.features, settings)
 
     def behaviour(self, emotions=1):
-        settings = f'[behaviour]\nsteered = {json.dumps(self.probe_set.names[:emotions])}\ntasks = ["refusal"]\nstrengths = [0.1]'
+        settings = f"[behaviour]\nsteered = {json.dumps(self.probe_set.names[:emotions])}\n"
+        settings += 'tasks = ["refusal"]\nstrengths = [0.1]'
         return self._experiment("behaviour", me.behaviour, settings, probes=self.probe_set)
 
     def effect(self, prompts=4):

@@ -96,8 +96,12 @@ class Result(_Frozen, Generic[N]):
         section = Section(experiment.question, blocks, folder, stamp)
         return page.Chapter(record.model, self.findings(), record.notes, section, quotes)
 
+    def html(self) -> str:
+        """Its report, as one page that opens offline."""
+        return page.report([self.chapter()])
+
     def _repr_html_(self) -> str:
-        return in_notebook(page.report([self.chapter()]))
+        return in_notebook(self.html())
 
     def other_files(self) -> dict[str, bytes]:
         """What a subclass stores beside its tables, by path."""

@@ -95,10 +95,15 @@ def _additive(seen: Bool[Tensor, "batch query key"], like: Tensor) -> Float[Tens
     return like.new_zeros(seen.shape).masked_fill_(~seen.to(like.device), -torch.inf)[:, None]
 
 
+def _rounded_up(count: int) -> int:
+    """To one of few sizes, since a kernel is compiled for each shape and only some are kept."""
+    return count + -count % max(16, 1 << max(count.bit_length() - 4, 0))
+
+
 def _bands(seen: Bool[Tensor, "query key"], like: Tensor) -> Iterator[Band]:
     blocks = pad(seen, (0, 0, 0, -len(seen) % BLOCK)).unflatten(0, (-1, BLOCK))
     is_needed, start = blocks.any(1), 0
-    counts = (-(-is_needed.sum(1) // 16) * 16).tolist()  # few shapes, since a kernel is compiled for each
+    counts = [*map(_rounded_up, is_needed.sum(1).tolist())]
     while start < len(blocks):
         stop = start + 1
         while stop < len(blocks) and (stop + 1 - start) * max(counts[start : stop + 1]) <= BAND_KEYS:
