@@ -188,3 +188,18 @@ def test_naming_an_emotion():
     assert not any(
         names_emotion(text, name) for text, name in [("it happened", "happy"), ("a border", "bored"), ("saddle", "sad")]
     )
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_stories_may_be_spread_unevenly_over_topics_and_parts(model, study, seed):
+    stories = short_stories(17 + seed)
+    stories = [story for story, draw in zip(stories, np.random.default_rng(seed).random(999)) if draw > 0.1]  # noqa: B905
+    plane = me.circumplex(model, study, stories=stories)
+    sizes = plane.stories.query("emotion != 'neutral'")["part"].value_counts()
+    assert sizes["validation"] != sizes["test"]
+    for part, rows in plane.layers.groupby("topics"):
+        hits = rows["accuracy"].to_numpy() * sizes[part]
+        assert hits == pytest.approx(hits.round())
+    assert (
+        me.features(model, study, stories=stories, plane=plane).verdicts and me.probes(model, stories=stories).verdicts
+    )

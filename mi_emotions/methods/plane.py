@@ -66,11 +66,11 @@ class Dataset:
         ours, human = (x[self.emotions.rated].T for x in (coordinates, self.emotions.ratings))
         return statistics.correlation(ours[0], human[0]), statistics.correlation(ours[1], human[1])
 
-    def accuracy(self, correct: Bool[np.ndarray, " row"]) -> Estimate:
-        """Of the test stories. A story that is its emotion's only one is nearest to it whatever the model does."""
+    def accuracy(self, correct: Bool[np.ndarray, " row"], part: str = "test") -> Estimate:
+        """Of one part's stories. A story that is its emotion's only one is nearest to it whatever the model does."""
         if self.split.in_sample:
             return Estimate(float(correct.mean()) if len(correct) > len(self.emotions.names) else None)
-        return statistics.share(correct, self.split.units[self.rows("test")])
+        return statistics.share(correct, self.split.units[self.rows(part)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,7 +240,7 @@ class LayerSearch:
                 valence, arousal = left_out_r(transfer.unseen[at][emotions.rated], emotions.ratings[emotions.rated])
                 row = {"readout": readout, "topics": part, "layer": layer, "valence_r": valence, "arousal_r": arousal}
                 shares = {f"pc{n}_variance": share for n, share in enumerate(transfer.variance[at], 1)}
-                rows.append(row | {"accuracy": self.dataset.accuracy(transfer.correct[at]).value} | shares)
+                rows.append(row | {"accuracy": self.dataset.accuracy(transfer.correct[at], part).value} | shares)
         return pd.DataFrame(rows).astype({"accuracy": float})
 
 
