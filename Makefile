@@ -40,8 +40,9 @@ $(COMMANDS): .venv/installed
 explore: .venv/installed-explore
 	@$(BIN)/mi-emotions $@ $(OPTIONS)
 
+# Tiny models gain nothing from threads, so each core runs its own test files.
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 calibrate: .venv/installed
 	$(BIN)/python -m calibration $(call option,ONLY)
