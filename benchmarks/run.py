@@ -39,7 +39,7 @@ def main(
             replies.require_agreement(loaded)
         for name in (name for name in benchmarks if not only or name in only):
             with unchanging():
-                row = benchmarks[name](loaded) | {"dtype": dtype_name(loaded.dtype), "repeats": repeats}
+                row = {"dtype": dtype_name(loaded.dtype), "repeats": repeats} | benchmarks[name](loaded)
             timing.keep({name: row}, out / "bench.json", loaded.id.name, loaded.device.type, PEERS)
         del loaded
         gc.collect()

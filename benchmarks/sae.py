@@ -123,4 +123,4 @@ def to_equal_loss(model):
         for name, runs in curves.items()
     }
     work = f"SAE to a held-out loss of {bar:.2f}: {len(task.x):,} tokens, {task.width:,} latents"
-    return timing.ranked(seconds) | {"work": work, "lowest_losses": lowest}
+    return timing.ranked(seconds) | {"work": work, "dtype": "float32", "lowest_losses": lowest}

@@ -138,7 +138,8 @@ class Features:
             out = Path(tempfile.mkdtemp(dir=self.scratch))
             needs = ("circumplex", "probes") if work[0] in ("steering", "behaviour", "read", "generate") else ()
             for part in (*needs, "cache/checks"):
-                shutil.copytree(self.bench.folder / part, out / short_name(self.name) / part)
+                stored = self.bench.places.get(part, self.bench.folder / part)
+                shutil.copytree(stored, out / short_name(self.name) / part)
             return command(*work, "--model", self.name, "--out", out)
         with timing.counting_products() as counts:
             return timing.timed(work)[0], counts

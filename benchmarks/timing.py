@@ -13,7 +13,7 @@ import torch
 from mi_emotions.models import hardware, lens
 from mi_emotions.models.unchanging import Kept, unchanging
 
-REPEATS = 3
+REPEATS = 2
 OURS, KERNEL = "ours", ", with our kernel"
 
 

@@ -48,7 +48,7 @@ def test_the_docs_lines_for_transformers_and_steering_vectors_match_too(steered,
     me.export(model, direction, "gloomy.safetensors")
     blocks = re.findall(
         r"```python\n(.*?)```",
-        (ROOT / "docs/steering.md").read_text().partition("## Take a direction elsewhere")[2],
+        (ROOT / "docs/export.md").read_text(),
         re.DOTALL,
     )
     names = {"network": model.network, "ids": torch.tensor([model.chat.prompt(TEXT).ids])}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import torch
 from conftest import RESULTS
 
 import mi_emotions as me
-from docs.tables import pages
+from docs.tables import DOCS, pages
 from mi_emotions import store
 from mi_emotions.experiments.circumplex.stories import read_generated
 from mi_emotions.framework.experiment import EXPERIMENTS
@@ -101,3 +102,12 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(row, times
     env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(words, cwd=tmp_path, env=env, preexec_fn=cap, capture_output=True, text=True)
     assert done.returncode == 2 and "big.txt" in done.stderr and message in done.stderr
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_every_link_in_the_docs_leads_somewhere_and_no_figure_begins_a_line(page):
+    assert not re.search(r"(?m)^[-> ]*<!--\S", text := page.read_text(encoding="utf-8"))
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        assert (target := page.parent / (file or page.name)).exists()
+        titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
