@@ -8,7 +8,7 @@ from mi_emotions.cli.app import app
 
 
 def main() -> None:
-    # The libraries make a million objects that last. Searching them for cycles is a fifth of the time to start and end.
+    # Importing the libraries makes many objects that last, and searching them for cycles slows the start and the end.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     app(prog_name="mi-emotions")

@@ -16,6 +16,7 @@ from mi_emotions.models.unchanging import unchanging
 
 if TYPE_CHECKING:
     from mi_emotions.framework.folders import Findings
+    from mi_emotions.models.sources import Source
 
 
 def _tell(found: Sequence["Findings"], folder: Path) -> None:
@@ -24,11 +25,13 @@ def _tell(found: Sequence["Findings"], folder: Path) -> None:
         print("", *(line for one in found for line in one.lines), *notes, f"Report: {folder / 'report.html'}", sep="\n")
 
 
-def _run(study: Study, targets: Sequence[Experiment[Any, Any]], afresh: bool = False) -> list[Any]:
+def _run(
+    study: Study, targets: Sequence[Experiment[Any, Any]], afresh: bool = False, source: "Source | None" = None
+) -> list[Any]:
     from mi_emotions.framework.folders import Findings
     from mi_emotions.framework.runner import Runner
 
-    with Runner(study) as runner, unchanging() if all(one.is_built_in for one in targets) else nullcontext():
+    with Runner(study, source) as runner, unchanging() if all(one.is_built_in for one in targets) else nullcontext():
         results = runner.run(targets, afresh)
     _tell([*map(Findings.of, results)], runner.folder)
     return results
@@ -36,11 +39,13 @@ def _run(study: Study, targets: Sequence[Experiment[Any, Any]], afresh: bool = F
 
 def _tell_or_run(study: Study, targets: Sequence[Experiment[Any, Any]]) -> None:
     from mi_emotions.framework.folders import noted_findings
+    from mi_emotions.models.sources import locate
 
-    if noted := noted_findings(study, targets):
+    source = locate(study.model, study.revision)
+    if noted := noted_findings(study, targets, source.revision):
         _tell(*noted)
     else:
-        _run(study, targets)
+        _run(study, targets, source=source)
 
 
 def _add_command(experiment: Experiment[Any, Any]) -> None:

@@ -24,7 +24,6 @@ from mi_emotions.framework.records import (
 )
 from mi_emotions.framework.study import Study
 from mi_emotions.models.aliases import location, short_name
-from mi_emotions.models.sources import locate
 
 OWNER = "cache/model.txt"
 """Says whose a folder is until its first result does."""
@@ -108,9 +107,10 @@ def note_findings(folder: Path, findings: Mapping[str, Findings]) -> None:
     write_atomically(folder / TOLD, to_json({_state(folder): findings}))
 
 
-def noted_findings(study: Study, targets: Sequence[Experiment[Any, Any]]) -> tuple[list[Findings], Path] | None:
+def noted_findings(
+    study: Study, targets: Sequence[Experiment[Any, Any]], revision: str
+) -> tuple[list[Findings], Path] | None:
     """What running the targets would print, and their folder, if that run would change nothing. This needs no torch."""
-    revision = locate(study.model, study.revision).revision
     folder = folder_of(study.out, study.model, revision)
     try:
         noted = TypeAdapter(dict[str, dict[str, Findings]]).validate_json((folder / TOLD).read_bytes())[_state(folder)]

@@ -29,7 +29,7 @@ from mi_emotions.models.aliases import full_name
 from mi_emotions.models.hardware import pick_device
 from mi_emotions.models.loading import load_source
 from mi_emotions.models.model import Model
-from mi_emotions.models.sources import locate
+from mi_emotions.models.sources import Source, locate
 from mi_emotions.store import Store, rank
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,10 @@ log = logging.getLogger(__name__)
 class Runner:
     """A stored result is found by what made it: weights, settings, inputs and the experiment's source."""
 
-    def __init__(self, study: Study) -> None:
-        """Refuses an unknown model, device or layer before any weights are read."""
-        self.study, self.source = study, locate(study.model, study.revision)
+    def __init__(self, study: Study, source: Source | None = None) -> None:
+        """Refuses an unknown model, device or layer before any weights are read. Give the model's `source` if it is
+        at hand, since locating a folder hashes all of its files."""
+        self.study, self.source = study, source or locate(study.model, study.revision)
         self.device = pick_device(study.device)
         n_layers = getattr(self.source.config().get_text_config(), "num_hidden_layers", 0)
         for experiment in EXPERIMENTS.values():

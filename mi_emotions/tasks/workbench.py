@@ -83,7 +83,9 @@ class Workbench(Runner):
         return float(max(latents.loc[latents["feature"] == index, "peak"], default=0)) or 1.0
 
     def feature(self, index: int) -> Direction:
-        """At its largest activation."""
+        """At its largest activation. Only another's SAE may need tokens to say what a feature writes."""
+        if not self.study.features.sae:
+            return self.for_use(SAE).feature(index)
         layer = self.dictionary.layer
         tokens = self.model().cache(ORDINARY_PROMPTS, [layer])[layer]
         return self.dictionary.feature(index, self.peak(index), torch.cat([h[-8:] for h in tokens]))
