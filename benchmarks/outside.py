@@ -1,8 +1,7 @@
 """`python -m benchmarks.outside EMOBANK --meld MELD`: how well `read` and the judge agree with people.
 
 The files are the dev splits of github.com/JULIELab/EmoBank and github.com/declare-lab/MELD, as CSV. Every choice was
-made
-on EmoBank's even rows and MELD's even dialogues, so only the odd ones are scored.
+made on EmoBank's even rows and MELD's even dialogues, so only the odd ones are scored.
 """
 
 from pathlib import Path

@@ -37,10 +37,21 @@ def _race(model, prompts, layers, size, name, are_turns=False):
     )
 
 
+def _stories(model, count):
+    prompts = [model.chat.prompt(s.text, None, SETTINGS.question, SETTINGS.cue) for s in builtin.stories()[:count]]
+    return sorted(prompts, key=lambda prompt: len(prompt.ids))
+
+
+def require_agreement(model_in_float32):
+    """In 16 bits rounding hides a small fault, so the readouts must also agree here."""
+    prompts, layers = _stories(model_in_float32, 3), range(model_in_float32.n_layers)
+    ours = torch.stack(pool(model_in_float32, prompts, layers))
+    if (error := relative_error(ours, with_cache(model_in_float32.lens, prompts, layers, 3))) > 1e-3:
+        raise SystemExit(f"Our readouts differ from run_with_cache's by {error:.2g} in float32.")
+
+
 def capture(model):
-    texts, layers = [story.text for story in builtin.stories()[:SHARD_PROMPTS]], range(model.n_layers)
-    prompts = [model.chat.prompt(text, None, SETTINGS.question, SETTINGS.cue) for text in texts]
-    prompts.sort(key=lambda prompt: len(prompt.ids))
+    prompts, layers = _stories(model, SHARD_PROMPTS), range(model.n_layers)
     row = _race(model, prompts, layers, BATCH, "`run_with_cache` in batches")
     with counting_products() as counts:
         pool(model, prompts, layers)

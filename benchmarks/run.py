@@ -37,6 +37,7 @@ def main(
         loaded = me.load(model, device=device, dtype=dtype)
         if dtype == "float32":
             replies.require_agreement(loaded)
+            reading.require_agreement(loaded)
         for name in (name for name in benchmarks if not only or name in only):
             with unchanging():
                 row = {"dtype": dtype_name(loaded.dtype), "repeats": repeats} | benchmarks[name](loaded)

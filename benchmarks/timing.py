@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import platform
 import time
 from contextlib import contextmanager
@@ -25,16 +26,15 @@ def timed(work):
     return time.perf_counter() - start, answer
 
 
-def race(ours, peers, difference=None, limit=None):
+def race(ours, peers, difference, limit=math.inf):
     """Every side has the same number of runs, in turn, and its best one counts. The ratio is to the fastest peer."""
     sides = {OURS: ours} | peers
     rounds = [{name: timed(work) for name, work in sides.items()} for _ in range(REPEATS)]
     row = ranked({name: min(one[name][0] for one in rounds) for name in sides})
-    if difference:
-        answers = {name: answer for name, (_, answer) in rounds[-1].items() if answer is not None}
-        row["difference"] = max(difference(answers[OURS], answer) for answer in answers.values())
-        if limit is not None and row["difference"] > limit:
-            raise SystemExit(f"Our answer and a peer's differ by {row['difference']:.3g}.")
+    answers = {name: answer for name, (_, answer) in rounds[-1].items() if answer is not None}
+    row["difference"] = max(difference(answers[OURS], answer) for answer in answers.values())
+    if row["difference"] > limit:
+        raise SystemExit(f"Our answer and a peer's differ by {row['difference']:.3g}.")
     return row
 
 
