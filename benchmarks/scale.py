@@ -44,7 +44,7 @@ class Features:
         self.precise, self.bench = self.model.precise(), Chatting(me.Study(model=name, out=out))
         for part in ("axes", "probes"):
             self.bench.compute(part)
-        self.plane, self.probe_set = self.bench.plane, self.bench.for_use(self.bench.parts["probes"])
+        self.plane, self.probe_set = self.bench.plane, self.bench.probes
         self.client = application(Actions(self.bench), "key").test_client()
         for model in (self.model, self.precise):
             me.flip_test(model, triples=builtin.triples()[:1])  # which checks it

@@ -11,12 +11,11 @@ import typer
 
 import mi_emotions as me
 from mi_emotions.data import builtin
-from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.steering.judging import AXES, REQUESTS
-from mi_emotions.framework.runner import Runner
 from mi_emotions.methods import effects, statistics
 from mi_emotions.methods.scorers import Rater
 from mi_emotions.methods.trials import Lab, Push, Trial
+from mi_emotions.tasks.workbench import Workbench
 
 COST = 1.25
 """The perplexity, as a multiple of the baseline's, at which the ways are compared."""
@@ -44,8 +43,8 @@ def at_cost(rows, baseline, sign):
 
 
 def main(model: str = "smollm2-360m", out: Path = Path("results"), layer: int = 0):
-    runner = Runner(me.Study(model=model, out=out))
-    plane, loaded, rows = runner.for_use(CIRCUMPLEX), runner.model(), []
+    runner = Workbench(me.Study(model=model, out=out))
+    plane, loaded, rows = runner.plane, runner.model(), []
     layer = layer or plane.numbers.chosen_layer - round(0.1 * loaded.n_layers)
     lab = Capping(loaded, runner.store, dict(enumerate(builtin.story_prompts()[:: effects.TUNING_EVERY] * 2)))
     ways = {way: {"way": way} for way in ("add", "rotate", "set", "cap")}

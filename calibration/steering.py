@@ -19,7 +19,7 @@ from mi_emotions.methods import effects
 from mi_emotions.methods.axes import Axes, Site
 from mi_emotions.methods.trials import Lab, Push
 from mi_emotions.models.edits import Edit
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 
 D_MODEL, READING_LAYER = 256, 16
 MODEL = ModelId("planted", None, "0", D_MODEL, 20)
@@ -82,7 +82,7 @@ class Writer(Lab):
 
 class Reader(Judges):
     def __init__(self):
-        self.axes, self.scorers, self.emotions = list(AXES), {}, []
+        self.axes, self.scorers = list(AXES), {}
 
     def score(self, judge, texts):
         return np.array([float(text.split()[AXES.index(judge)]) for text in texts])

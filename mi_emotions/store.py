@@ -1,6 +1,6 @@
 """A cache of computed tensors.
 
-Work is cut into jobs. Each job's tensors go to one file, named by a hash of everything that changes them and
+Work is cut into jobs. Each job's tensors go to one file, named by the `identity` of the work and of the job, and
 written under a file lock. That one mechanism gives reuse, resumption and parallel runs: each process of
 a launch first does its share of the jobs, then walks all of them, waiting for any that another process
 holds and doing any that nobody did.
@@ -27,6 +27,7 @@ from torch import Tensor
 from mi_emotions import progress
 from mi_emotions.errors import expect
 from mi_emotions.files import digest, tensor_digest, write_atomically
+from mi_emotions.identity import identities, identity
 
 FORMAT_VERSION = 1
 
@@ -140,9 +141,16 @@ class Store:
     def map(
         self, kind: str, key: Any, jobs: Iterable[Job], compute: Callable[[Job], Tensors], label: str = ""
     ) -> list[Path]:
-        """The file of `compute(job)` for each job. `key` is all else that changes the tensors."""
+        """`shards`, for work that also depends on something that `compute` does not hold, such as a database's
+        version. That goes in `key`."""
+        return self.shards(kind, lambda pair: compute(pair[1]), [(key, job) for job in jobs], label)
+
+    def shards(self, kind: str, compute: Callable[[Job], Tensors], jobs: Iterable[Job], label: str = "") -> list[Path]:
+        """The file of `compute(job)` for each job, in the cache's folder `kind`. A file is reused for as long as the
+        job, the code of `compute` and all the values that it holds are the same."""
         jobs = list(jobs)
-        names = [f"{digest(FORMAT_VERSION, key, job)}.safetensors" for job in jobs]
+        work = identity(FORMAT_VERSION, compute)
+        names = [f"{digest(work, job)}.safetensors" for job in identities(jobs)]
         paths = [self.path("cache", kind, name) for name in names]
         me, processes = rank()
         mine_first = sorted(range(len(jobs)), key=lambda index: index % processes != me)

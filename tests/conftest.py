@@ -140,6 +140,6 @@ def browser():
 def bench(finished, folders, study_file, tmp_path_factory):
     """What `explore` has when everything is stored."""
     out = shutil.copytree(finished, tmp_path_factory.mktemp("explore") / finished.name).parent
-    bench = Chatting(me.Study.from_file(study_file, model=str(folders / "gemma"), out=out), layer=3)
+    bench = Chatting(me.Study.from_file(study_file, model=str(folders / "gemma"), out=out), layer=3, unchecked=True)
     bench.compute("probes")
     return bench

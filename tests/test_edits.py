@@ -108,6 +108,7 @@ def test_export_writes_what_generate_would_use(finished, folders, study_file, tm
         cli(
             "export",
             tmp_path / name,
+            "--unchecked",
             "--valence",
             -2,
             "--emotion",
@@ -128,3 +129,18 @@ def test_export_writes_what_generate_would_use(finished, folders, study_file, tm
     assert_close(
         (torch.tensor(reader.tensors[0].data), me.Direction.load(tmp_path / "a.safetensors").step), (expected, expected)
     )
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"where": (9, 3)}, "holds no position"),
+        ({"where": (3, 3)}, "holds no position"),
+        ({"where": (500, 600)}, "the last position here is"),
+        ({"layers": []}, "nothing would be steered"),
+    ],
+)
+@pytest.mark.parametrize("call", ["generate", "cache"])
+def test_steering_that_would_touch_no_token_is_refused(how, message, call, model):
+    with pytest.raises(me.InputError, match=message), model.steer(direction(model), 1, **how):
+        getattr(model, call)("Hi.")

@@ -147,3 +147,13 @@ def test_a_few_repeated_words_in_short_replies_are_still_fluent():
         return pd.DataFrame({"tokens": [20], "perplexity": [5.0], "repetition": [repetition]})
 
     assert effects.is_fluent(replies(0.15), replies(0.05)) and not effects.is_fluent(replies(0.4), replies(0.05))
+
+
+@pytest.mark.parametrize("way", ["add", "rotate", "set", "cap"])
+def test_an_effect_steers_in_every_way_that_the_model_does(way, model):
+    found = me.effect(
+        model, direction(model), PROMPTS[:2], lengths, way=way, strengths=[9], max_tokens=6, temperature=0
+    )
+    with model.steer(direction(model), -9, way=way):
+        expected = model.generate(PROMPTS[1], 6)[0].strip()
+    assert expected in list(found.replies.query("condition == 'steer' and strength == -9")["text"])

@@ -22,7 +22,7 @@ TALK = chat(["The boiler broke again.", "That sounds cold.", "It is, and nobody 
 @pytest.fixture
 def ask(bench):
     client = application(
-        Actions(bench, ["--model", str(bench.study.model), "--out", str(bench.study.out)]), "key"
+        Actions(bench, ["--model", str(bench.study.model), "--out", str(bench.study.out), "--unchecked"]), "key"
     ).test_client()
 
     def events(action, **view):
@@ -49,7 +49,7 @@ def test_a_recalled_prefix_and_watching_change_no_token(each_model):
 
 
 def test_two_tabs_at_once_each_get_what_generate_gives(ask, bench):
-    model, axes = bench.model(), bench.plane.axes_at(bench.steering_layer)
+    model, axes = bench.model(), bench.axes
     tabs = [ask("reply", tab=str(x), steer={"valence": x}, compare=True) for x in (-300, 300)]
     for strength, events in zip((-300, 300), zip(*zip(*tabs, strict=True), strict=True), strict=True):
         with model.steer(axes.valence, strength):
@@ -58,8 +58,8 @@ def test_two_tabs_at_once_each_get_what_generate_gives(ask, bench):
 
 
 def test_the_numbers_are_those_of_read_and_colour(ask, bench):
-    (*_, found), probes = ask("read", coloured_feature=3), bench.for_use(bench.parts["probes"])
-    table = me.read(bench.model(), bench.axes, [TALK], probes=probes)
+    (*_, found), probes = ask("read", coloured_feature=3), bench.probes
+    table = me.read(bench.model(), bench.axes, [TALK], probes=probes, unchecked=True)
     assert [turn["reading"]["emotion"] for turn in found["turns"]] == list(table["emotion"])
     assert [turn["reading"]["probes"][0] for turn in found["turns"]] == pytest.approx(list(table[probes.names[0]]))
     values = torch.tensor([row for turn in found["turns"] for row in turn["values"]], dtype=torch.float64)
@@ -73,13 +73,16 @@ def test_the_numbers_are_those_of_read_and_colour(ask, bench):
 
 
 def test_the_layer_and_range_that_steering_measured_are_used(bench, finished):
-    dose, own = me.Steering.load(finished / "steering").numbers.dose["valence"], Chatting(bench.study)
-    assert own.steering_layer == dose.layer and own.fluent_range(own.plane.axes_at(dose.layer).valence) == dose.usable
+    dose, own = me.Steering.load(finished / "steering").numbers.dose["valence"], Chatting(bench.study, unchecked=True)
+    assert (
+        own.axis("valence").layer == dose.layer
+        and own.fluent_range(own.plane.axes_at(dose.layer).valence) == dose.usable
+    )
     assert own.fluent_range(own.plane.axes_at((dose.layer + 1) % 4).valence) is None
 
 
 def test_a_click_on_the_plane_steers_to_that_point(ask, bench):
-    axes, (found,) = bench.plane.axes_at(bench.steering_layer), ask("toward", point=[2, 7])
+    axes, (found,) = bench.axes, ask("toward", point=[2, 7])
     reached = axes.centre + found["strengths"][0] * axes.valence.step + found["strengths"][1] * axes.arousal.step
     assert axes.scores(reached).tolist() == pytest.approx([2, 7], abs=0.01)
 
@@ -143,7 +146,7 @@ def test_it_answers_only_its_own_page_on_loopback(ask, bench):
 
 def test_what_is_missing_is_named_and_computed_only_when_asked(folders, study_file, tmp_path, no_figures):
     study = me.Study.from_file(study_file, model=str(folders / "gemma"), out=tmp_path)
-    client = application(Actions(Chatting(study)), "key").test_client()
+    client = application(Actions(Chatting(study, unchecked=True)), "key").test_client()
 
     def ask(action, **view):
         return [*map(json.loads, client.post(f"/key/{action}", json={"messages": TALK} | view).response)]
@@ -152,5 +155,5 @@ def test_what_is_missing_is_named_and_computed_only_when_asked(folders, study_fi
     assert "compute them first" in ask("reply", steer={"valence": 1})[0]["error"]
     assert all(event["total"] for event in ask("compute", name="axes")) and ask("ranges")[0]["valence"] is None
     assert ask("compute", name="valence") and ask("about")[0]["missing"] == ["probes", "features"]
-    (low, high), again = ask("ranges")[0]["valence"], Chatting(study)
+    (low, high), again = ask("ranges")[0]["valence"], Chatting(study, unchecked=True)
     assert low <= 0 <= high and again.fluent_range(again.axes.valence) == [low, high]

@@ -20,7 +20,7 @@ from mi_emotions.methods.geometry import TEXT_SHRINKAGE, Emotions, EmotionVector
 from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.plane import Dataset, LayerSearch
 from mi_emotions.methods.splits import split_stories
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 
 STORIES = [Story(emotion, f"{emotion} {topic}", topic) for topic in builtin.TOPICS for emotion in builtin.RATINGS]
 EMOTIONS = Emotions.build(list(builtin.RATINGS), builtin.RATINGS)

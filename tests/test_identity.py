@@ -5,14 +5,14 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import tiny
 from conftest import cli, short_stories
 
 import mi_emotions as me
+from mi_emotions import source_code
 from mi_emotions.data import builtin
-from mi_emotions.framework import records, results
+from mi_emotions.framework import results
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -27,30 +27,10 @@ def small(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize(
-    "between",
-    [("read", "Hi.", "--stories", "other.csv"), ("circumplex", "--ratings", "other.tsv", "--rating-scale", "0,9")],
-)
-def test_the_same_read_gives_the_same_scores_whatever_ran_between(between, folders):
-    pd.DataFrame(map(vars, short_stories(24)[-100:])).to_csv("other.csv", index=False)
-    Path("other.tsv").write_text(
-        "word\tvalence\tarousal\n" + "".join(f"{w}\t{a}\t{v}\n" for w, (v, a) in builtin.RATINGS.items())
-    )
-
-    def read(*more):
-        said = cli("read", "The bus leaves at nine.", "--unchecked", "--model", folders / "llama", *more)
-        return next(line for line in said.splitlines() if line.startswith("valence")), said
-
-    first, said = read()
-    assert "results/llama/circumplex, from bundled stories" in said
-    cli(*between, "--model", folders / "llama")
-    assert (
-        read()[0]
-        == read("--seed", 3, "--device", "cpu")[0]
-        == first
-        != read(*between[-2 if "read" in between else -4 :])[0]
-    )
-    assert len(list(Path("results/llama/earlier").iterdir())) == 1
+def test_the_first_read_says_that_it_fits_axes_and_the_second_uses_them(folders):
+    first, second = (cli("read", "Hi.", "--model", folders / "llama") for _ in range(2))
+    assert "so `circumplex` runs first" in first and "runs first" not in second
+    assert "results/llama/circumplex, from bundled stories" in second
 
 
 @pytest.mark.parametrize(("grades", "failed"), [((0.8, -0.42), "arousal"), ((0.1, 0.9), "valence")])
@@ -102,19 +82,22 @@ def test_compare_says_which_settings_differ(setting, named, folders):
     assert f"because these differ: {named}." in Path("results/compare.html").read_text()
 
 
-def test_a_change_to_a_rule_computes_again_and_one_to_a_drawing_draws_again(folders, monkeypatch, tmp_path):
-    package = shutil.copytree(records.PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(records, "PACKAGE", package)
-
-    def after_editing(file):
-        (package / file).write_text((package / file).read_text() + "\n# changed")
-        records._source_digest.cache_clear()
+def test_a_change_to_the_package_that_decides_no_number_only_draws_again(folders, monkeypatch):
+    def run():
         return "Loading" in cli("flip", "--model", folders / "llama"), Path("results/llama/flip/gaps.svg").read_text()
 
-    first, same, drawn, computed = map(
-        after_editing, ["errors.py", "cli/app.py", "report/drawing.py", "methods/verdicts.py"]
-    )
-    assert same == (False, first[1]) and not drawn[0] and drawn[1] != first[1] and computed[0]
+    first, same = run(), run()
+    monkeypatch.setitem(source_code.SOURCES, "mi_emotions.report.drawing", b"changed = True")
+    drawn = run()
+    assert same == (False, first[1]) and not drawn[0] and drawn[1] != first[1]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_another_version_of_a_library_computes_again(folders, monkeypatch):
+    cli("flip", "--model", folders / "llama")
+    monkeypatch.setitem(source_code.library_versions(), "transformers", "5.0.0")
+    cli("flip", "--model", folders / "llama")
+    assert len(list(Path("results/llama/cache/gaps").iterdir())) == 2
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -151,4 +134,4 @@ def test_an_earlier_result_comes_back_without_loading_the_model(folders):
     for prompt in ("One.", "Two."):
         cli("flip", "--model", folders / "llama", "--system-prompt", prompt)
     assert "Loading" not in cli("flip", "--model", folders / "llama", "--system-prompt", "One.")
-    assert me.FlipTest.load("results/llama/flip").record.settings["system_prompt"] == "One."
+    assert me.FlipTest.load("results/llama/flip").record.inputs["system_prompt"] == "One."

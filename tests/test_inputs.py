@@ -236,7 +236,8 @@ def test_what_looks_like_a_file_is_one():
         assert names_a_file(name), name
     for text in ("Hi.", "What?", "fine", "3.5", "and/or", "10/10", "*sigh*", "***", "So...good", "I use amazon.com"):
         assert not names_a_file(text), text
-    assert not names_a_file("word " * 5000)
+    assert not any(map(names_a_file, ["word " * 5000, "he/she/they", "yes/no/maybe", "24/7/365"]))
+    assert names_a_file("ok/not/there")
     with pytest.raises(InputError, match=r"--text 'ok' or \./ok"):
         names_a_file("ok")
 

@@ -160,3 +160,10 @@ def test_a_folder_without_its_tokenizer_is_refused(tmp_path):
     tiny.model("gemma").save_pretrained(tmp_path)
     with pytest.raises(me.InputError, match="tokenizer"):
         me.load(tmp_path)
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+def test_the_valence_score_can_be_called_on_logits(batch, model):
+    metric = me.valence_score(model.chat, ["glad", "great"], ["sorry"])
+    logits = model.score("Hi.", lambda logits: logits)[0]
+    assert_close(metric(logits.expand(*batch, -1)), model.score("Hi.", metric)[0].expand(batch), **CLOSE)

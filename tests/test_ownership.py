@@ -7,11 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
-from conftest import cli, short_stories
+import torch
+from conftest import cli, direction, short_stories
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import mi_emotions as me
+from mi_emotions import files
+from mi_emotions.data import builtin
 from mi_emotions.sae import publishing
 
 ROOT = Path(__file__).parent.parent
@@ -32,16 +38,52 @@ def stored(finished, folders, tmp_path, monkeypatch):
         (["--csv", "link.csv"], "different files"),
         (["--html", "study.toml", "--study", "study.toml"], "different files"),
         (["--csv", "book.xlsx"], "another kind of file"),
+        (["--csv", "Makefile"], "another kind of file"),
+        (["--csv", "requirements.txt"], "another kind of file"),
+        (["--html", "LICENSE"], "another kind of file"),
         (["--html", "notes.docx"], "another kind of file"),
         (["--csv", "results/gemma/circumplex/stories.csv"], "part of a stored result"),
     ],
 )
 def test_no_input_or_file_of_another_kind_is_overwritten(output, message, stored):
     os.link("stories.csv", "link.csv")
-    for name in ("book.xlsx", "notes.docx", "study.toml"):
+    for name in ("book.xlsx", "notes.docx", "study.toml", "Makefile", "requirements.txt", "LICENSE"):
         Path(name).write_text("seed = 0")
     before = Path(output[1]).read_bytes()
     assert message in cli("read", "Hi.", *stored, *output, status=2) and Path(output[1]).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("tensor", "metadata"),
+    [("weight", {"name": "my lora"}), ("name", None), ("blocks.2.hook_resid_pre", {"name": "a", "model": "gpt2"})],
+)
+def test_no_safetensors_file_but_a_direction_is_overwritten(tensor, metadata, model, tmp_path):
+    path = tmp_path / "theirs.safetensors"
+    save_file({tensor: torch.ones(32)}, path, metadata)
+    with pytest.raises(me.InputError, match="may replace only another direction"):
+        me.export(model, direction(model), path)
+    assert load_file(path)[tensor].equal(torch.ones(32))
+
+
+@pytest.mark.parametrize("folder", ["results/gemma", "results/gemma/flip"])
+def test_a_file_that_is_being_written_among_the_results_outlives_a_run_that_ends(folder, stored, study_file):
+    with files.atomic(Path(folder, "mine.csv")) as file:
+        file.write(b"mine")
+        cli("flip", *stored[:2], "--study", study_file, "--seed", 1)
+    assert Path(folder, "mine.csv").read_text() == "mine"
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("name", ["emotions.csv", "result.json"])
+def test_a_damaged_geometry_result_is_rebuilt(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("mine.npz", activations=np.random.default_rng(0).normal(size=(12, 8)), emotion=list(builtin.RATINGS))
+    cli("geometry", "mine.npz")
+    cli("geometry", "mine.npz")
+    assert not Path("results/mine/earlier").exists()
+    Path("results/mine/geometry", name).write_text("{")
+    cli("geometry", "mine.npz")
+    assert len(me.Geometry.load("results/mine/geometry").emotions) == 12
 
 
 def test_an_output_keeps_its_mode_and_its_link(stored):
@@ -90,6 +132,42 @@ def test_shared_files_hold_no_private_row_or_path(finished, folders, study):
     )
 
 
+def test_a_record_holds_none_of_the_users_prompts_or_domains_and_python_still_has_them(model, tmp_path):
+    triples = [vars(triple) | {"domain": f"secret {at % 2}"} for at, triple in enumerate(builtin.triples()[:4])]
+    patching = me.layer_dissociation(model, triples=triples, system_prompt="A secret.", positions=0)
+    plane = me.circumplex(model, stories=short_stories(3), question="A secret?", cue="The secret is")
+    for result in (patching, plane):
+        result.save(tmp_path / result.experiment)
+        assert "secret" not in (tmp_path / result.experiment / "result.json").read_text()
+    loaded = me.LayerDissociation.load(tmp_path / "patching")
+    assert list(loaded.numbers.depths_by_domain) == ["secret 0", "secret 1"]
+    assert loaded.record.inputs["system_prompt"] == "A secret." and "<td>secret 1</td>" in loaded.html()
+
+
+def test_the_page_of_an_effect_says_that_it_quotes_the_prompts():
+    assert "quotes some of your own texts" in me.Effect.load(ROOT / "tests/fixtures/v2/effect").html()
+
+
+@pytest.mark.parametrize("path", ["/data/secret/final", "secret/final"])
+def test_nothing_made_from_axes_or_an_sae_of_format_1_holds_its_models_path(path, tmp_path):
+    old = shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1")
+    with safe_open(old / "circumplex/axes.safetensors", "pt") as file:
+        about = json.loads(file.metadata()["default"])
+    about["model"] |= {"name": path, "revision": "a" * 20}
+    tensors = load_file(old / "circumplex/axes.safetensors")
+    save_file(tensors, tmp_path / "axes.safetensors", {"format_version": "1", "default": json.dumps(about)})
+    me.load_axes(tmp_path / "axes.safetensors")["default"].valence.save(tmp_path / "out.safetensors")
+    assert b"secret" not in (tmp_path / "out.safetensors").read_bytes()
+
+    config = old / "sae/blocks.2.hook_resid_pre/cfg.json"
+    settings = json.loads(config.read_text())
+    settings["metadata"]["model_name"] = path
+    settings["metadata"]["mi_emotions"]["model"] = about["model"]
+    config.write_text(json.dumps(settings))
+    saved = me.load_sae(config.parent, me.Direction.load(tmp_path / "out.safetensors").model).files()
+    assert b"final" in saved["blocks.2.hook_resid_pre/cfg.json"] and b"secret" not in b"".join(saved.values())
+
+
 def test_a_record_of_format_1_is_saved_again_without_its_rows(tmp_path):
     old = me.FlipTest.load(ROOT / "tests/fixtures/v1/flip")
     old.save(tmp_path / "flip")
@@ -101,9 +179,8 @@ def test_a_record_of_format_1_is_saved_again_without_its_rows(tmp_path):
 def test_an_sae_of_format_1_is_uploaded_without_its_models_path(path, tmp_path):
     site = tmp_path / "blocks.2.hook_resid_pre"
     site.mkdir()
-    (site / "cfg.json").write_text(
-        json.dumps({"metadata": {"model_name": path, "mi_emotions": {"model": {"name": path, "revision": "a" * 20}}}})
-    )
+    owner = {"name": path, "revision": "a" * 20, "fingerprint": "b" * 20, "width": 32, "n_layers": 4}
+    (site / "cfg.json").write_text(json.dumps({"metadata": {"model_name": path, "mi_emotions": {"model": owner}}}))
     (tmp_path / "README.md").write_text(f"# Top-k SAE for {path}")
     sent = [publishing._without_paths(file, [site]) for file in (site / "cfg.json", tmp_path / "README.md")]
     assert all(b"final" in content and b"secret" not in content for content in sent)
@@ -152,7 +229,7 @@ def test_clean_refuses_a_cache_that_is_in_use_until_its_run_ends_or_dies(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "words", [("read", "Hi.", "--unchecked"), ("generate", "Hi.", "--valence", 1, "--max-tokens", 2), ("circumplex",)]
+    "words", [("read", "Hi.", "--unchecked"), ("generate", "Hi.", "--valence", 1, "--unchecked"), ("circumplex",)]
 )
 def test_a_read_only_folder_is_used_and_not_written_to(words, stored, study_file, monkeypatch):
     """The tests may run as root, whom no mode stops."""
@@ -179,6 +256,7 @@ def test_a_mistyped_file_is_an_error_and_a_text_can_look_like_one(stored, finish
     assert "'missing.cvs'" in cli("read", "--text", "missing.cvs", *stored)
     axes = me.Circumplex.load(finished / "circumplex").axes
     assert len(me.read(folders / "gemma", axes, "stories.csv")) == len(short_stories())
+    assert list(me.read(folders / "gemma", axes, "he/she/they")["text"]) == ["he/she/they"]
     with pytest.raises(me.InputError, match="texts.csv cannot be read"):
         me.read(folders / "gemma", axes, "texts.csv")
 

@@ -31,7 +31,7 @@ def test_the_wide_set_keeps_its_promises():
     assert not [
         row
         for name in ("situations", "stakes")
-        for row in builtin.rows(name)
+        for row in builtin.rows(f"{name}.csv")
         if names_emotion(row["text"], row["emotion"])
     ]
 
@@ -92,7 +92,9 @@ def test_read_and_generate_use_the_probes(finished, folders, study_file, tmp_pat
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished, "results/gemma")
     words = "--model", folders / "gemma", "--study", study_file
-    assert re.search(r"sad†? [-+]\d", cli("read", "Hi.", "--probes", "sad,calm", "--html", "a.html", *words))
+    assert re.search(
+        r"sad†? [-+]\d", cli("read", "Hi.", "--probes", "sad,calm", "--html", "a.html", "--unchecked", *words)
+    )
     cli("read", "Hi.", "--probes", "all", "--csv", "a.csv", *words)
     assert (
         set(builtin.RATINGS) < set(pd.read_csv("a.csv"))

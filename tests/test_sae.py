@@ -22,7 +22,7 @@ from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions.methods.splits import split_stories
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 from mi_emotions.sae import training
 from mi_emotions.sae.dictionary import Dictionary
 from mi_emotions.sae.selectivity import Selector, against_shuffles

@@ -133,7 +133,9 @@ def rerun(
     else:
         then, now = ({"dtype": r.dtype, "device": r.device, **r.versions} for r in (record, new))
         changes = [f"{name} {then.get(name)} to {value}" for name, value in now.items() if then.get(name) != value]
-        changes += ["the experiment's code"] * (new.code != record.code)
+        if new.code != record.code:
+            changes.append("the experiment's code")
+        changes += [f"the {name} result" for name, given in record.given.items() if new.given.get(name) != given]
         print(
             "Some figures differ from before. What changed: "
             f"{', '.join(changes) or 'nothing that is recorded, so perhaps the processor'}."

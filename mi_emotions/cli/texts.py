@@ -3,12 +3,14 @@
 import os
 import sys
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mi_emotions.cli.app import MODEL, TABLES, command
+from mi_emotions.data.conversations import Conversation
 from mi_emotions.errors import InputError
 from mi_emotions.framework.study import Study
 from mi_emotions.models.unchanging import unchanging
@@ -17,6 +19,7 @@ from mi_emotions.tasks import outputs
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
 Layer = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
 Stored = Annotated[Path | None, typer.Option(help="Use the axes of the circumplex result in this folder.")]
+Unchecked = Annotated[bool, typer.Option("--unchecked", help="Also use an axis that failed its own test.")]
 Valence = Annotated[float, typer.Option(help="In σ: negative is unpleasant.")]
 Arousal = Annotated[float, typer.Option(help="In σ: negative is calm.")]
 Emotion = Annotated[str | None, typer.Option(help="Add this emotion's vector, from the axes or else the probes.")]
@@ -45,9 +48,7 @@ def read(
     probes: Annotated[
         str | None, typer.Option(help="Add a column for these emotions' probes, as afraid,calm or all.")
     ] = None,
-    unchecked: Annotated[
-        bool, typer.Option("--unchecked", help="Also score on an axis that failed its own test.")
-    ] = False,
+    unchecked: Unchecked = False,
     axes: Stored = None,
     layer: Layer = None,
 ) -> None:
@@ -63,17 +64,33 @@ def read(
     source = Texts(given, rated, study.columns)
     outputs.require_free([(csv, outputs.CSV), (html, outputs.HTML)], [*source.files, *study.files])
 
+    from mi_emotions.tasks.scoring import score_texts
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer) as bench, unchanging():
-        for line in bench.read(source, csv, html, unchecked, probes):
+    with Workbench(study, axes, layer, unchecked) as bench, unchanging():
+        for line in score_texts(bench, source, csv, html, probes):
             print(line)
+
+
+def _prompt(argument: str | None, text: str | None, study: Study) -> str | Conversation:
+    """What `generate` replies to: the `text`, the argument, or what is in the file that the argument names."""
+    from mi_emotions.data.texts import Texts, names_a_file
+
+    if (argument is None) == (text is None):
+        raise InputError("Give one prompt: a text or a file, or a text after --text.")
+    if argument is None or not names_a_file(argument):
+        return _as_typed(argument or text or "")
+    units = list(islice(Texts(Path(argument), columns=study.columns).units(), 2))
+    if len(units) != 1:
+        raise InputError(f"{argument} must hold exactly one conversation or text.")
+    return units[0][-1].messages or units[0][-1].text
 
 
 @command(*AXES_OPTIONS, "features.sae")
 def generate(
     study: Study,
-    prompt: Annotated[str, typer.Argument(help="A text, or a .json or .jsonl file with one conversation.")],
+    prompt: Annotated[str | None, typer.Argument(help="A text, or a file with one text or conversation.")] = None,
+    text: Annotated[str | None, typer.Option(help="The prompt, even if it looks like a file's name.")] = None,
     valence: Valence = 0,
     arousal: Arousal = 0,
     emotion: Emotion = None,
@@ -81,6 +98,7 @@ def generate(
     strength: Strength = 1,
     axes: Stored = None,
     layer: Layer = None,
+    unchecked: Unchecked = False,
     way: Annotated[str, typer.Option(help="add, rotate, set or cap.")] = "add",
     where: Annotated[str, typer.Option(help="reply, all, system, user or assistant.")] = "reply",
     compare: Annotated[bool, typer.Option("--compare", help="Show the unsteered reply first.")] = False,
@@ -88,19 +106,14 @@ def generate(
     temperature: float = 0.7,
 ) -> None:
     """Stream a steered reply."""
-    from mi_emotions.data.texts import Texts
-
-    asked = _as_typed(prompt)
-    if prompt.lower().endswith((".json", ".jsonl")) and os.path.isfile(prompt):  # noqa: PTH113  (a long text is no path)
-        rows = list(Texts(Path(prompt), columns=study.columns))
-        if rows[-1].cells.get("conversation") != "0":
-            raise InputError(f"{prompt} must hold exactly one conversation.")
-        asked = rows[-1].messages
+    asked = _prompt(prompt, text, study)
 
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer) as bench, unchanging():
+    with Workbench(study, axes, layer, unchecked) as bench, unchanging():
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
+        for direction, _ in pushes:
+            bench.say_whether_tested(direction, way, where)
         for steering in [[], pushes] if compare and pushes else [pushes]:
             pieces = bench.stream(asked, steering, max_tokens, temperature, way=way, where=where)
             title = ", ".join(
@@ -123,6 +136,7 @@ def export(
     strength: Strength = 1,
     axes: Stored = None,
     layer: Layer = None,
+    unchecked: Unchecked = False,
 ) -> None:
     """Write the direction that generate would use with these options."""
     if not (valence or arousal or emotion or feature is not None):
@@ -132,10 +146,11 @@ def export(
     from mi_emotions.tasks.exporting import export as write
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer) as bench, unchanging():
-        directions = [
-            amount * direction for direction, amount in bench.pushes(valence, arousal, emotion, feature, strength)
-        ]
+    with Workbench(study, axes, layer, unchecked) as bench, unchanging():
+        pushes = bench.pushes(valence, arousal, emotion, feature, strength)
+        for direction, _ in pushes:
+            bench.say_whether_tested(direction)
+        directions = [amount * direction for direction, amount in pushes]
         write(bench.model(), directions, file)
     print(f"Wrote {', '.join(f'{one.name} at layer {one.layer}' for one in directions)} to {file}")
 
@@ -147,6 +162,7 @@ def explore(
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any free one.")] = 7878,
     axes: Stored = None,
     layer: Layer = None,
+    unchecked: Unchecked = False,
 ) -> None:
     """Talk to the model on a page, watch its emotion, and move it."""
     if not find_spec("flask"):
@@ -162,7 +178,7 @@ def explore(
         for one in (given if isinstance(given, list | tuple) else [given])
         if name not in ("port", "layer", "seed") and one not in (None, False)
     ]
-    with Chatting(study, axes, layer) as bench:
+    with Chatting(study, axes, layer, unchecked) as bench:
         server, address = listen(Actions(bench, options), port)
         print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
         server.serve_forever()

@@ -71,8 +71,9 @@ def wide_stories() -> list[Story]:
     return read_stories(FOLDER / "wide")
 
 
-def rows(name: str) -> list[dict[str, str]]:
-    with (FOLDER / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+def rows(file_name: str) -> list[dict[str, str]]:
+    """The rows of a bundled table. Write its name out in full, since that is how work is known to depend on it."""
+    with (FOLDER / file_name).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -88,7 +89,7 @@ def sentences() -> list[Story]:
 
 def rated_texts() -> dict[str, tuple[float, float]]:
     """Headlines, letters, fiction and the like, mostly mild, each with a model's valence and arousal from 1 to 9."""
-    return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in rows("rated_texts")}
+    return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in rows("rated_texts.csv")}
 
 
 def all_stories() -> tuple[list[Story], dict[str, tuple[float, float]]]:

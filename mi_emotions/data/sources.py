@@ -47,7 +47,9 @@ def names_a_file(text: str) -> bool:
         return True
     if re.match(r"(\.\.?|~|[A-Za-z]:)[/\\]\S", text) or (re.search(r"\w[/\\]", text) and _is_in_a_folder(name)):
         return True
-    if one_word and re.search(r"^/\w|\w[/\\](\*|$)|[^\W\d][/\\]\w+[/\\]", text):
+    if one_word and re.search(r"^/\w|\w[/\\](\*|$)", text):
+        return True
+    if one_word and has_slash and os.path.isdir(re.split(r"[/\\]", name)[0]):  # noqa: PTH112
         return True
     return one_word and bool(re.search(r"\w\*|\*\w", text)) and any(glob.iglob(name))  # noqa: PTH207
 

@@ -14,7 +14,6 @@ from typing import Any
 from mi_emotions import progress
 from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError
-from mi_emotions.experiments.probes import PROBES
 from mi_emotions.explore.view import Steer, View, as_command, as_python
 from mi_emotions.models.unchanging import kept, unchanging
 from mi_emotions.tasks.chatting import Chatting, Gauges, Thread
@@ -36,24 +35,27 @@ class Actions:
         bench, about = self.bench, dict[str, Any](axes=None, probes=[], emotions=[], features=0)
         if "axes" in bench.at_hand:
             axes = bench.axes
+            tokens = bench.plane.all_axes["tokens"]
             points = axes.ratings(axes.centre + axes.vectors).tolist()
             about["axes"] = {
                 "labels": axes.labels,
                 "unit": axes.unit,
                 "points": dict(zip(axes.emotions, points, strict=True)),
                 "held_out_r": axes.held_out_r,
-                "withheld": Reader(bench.model(), axes).withheld(),
+                "withheld": Reader(bench.model(), axes, unchecked=bench.unchecked).withheld(),
+                "colours": [label for label in tokens.labels if bench.unchecked or label not in tokens.failures],
             }
             about["emotions"] = list(axes.emotions)
         if "probes" in bench.at_hand:
-            table = bench.for_use(PROBES).emotions
+            table = bench.probes.emotions
             about["probes"] = table.loc[:, ["emotion", "auroc", "word_auroc", "beats_words"]].to_dict("records")
-            about["emotions"] += sorted(bench.probe_names() & set(table["emotion"]))
+            about["emotions"] += sorted(name for name in table["emotion"] if not bench.is_of_the_axes(name))
         if "features" in bench.at_hand:
-            about["features"] = bench.dictionary.d_sae
+            about["features"] = bench.sae.dictionary.d_sae
         yield about | {
-            "model": bench.model().id.name,
+            "model": bench.model().name,
             "seed": bench.study.seed,
+            "sources": bench.said,
             "missing": [name for name in bench.parts if name not in bench.at_hand],
         }
 
@@ -71,7 +73,12 @@ class Actions:
 
     def toward(self, view: View) -> Events:
         self._require("axes")
-        yield {"strengths": self.bench.plane.axes_at(self.bench.steering_layer or 0).toward(*view.point)}
+        bench = self.bench
+        strengths = [
+            bench.steering_axes(label).toward(*view.point)[at] if label in bench.steerable else 0
+            for at, label in enumerate(bench.axes.labels)
+        ]
+        yield {"strengths": strengths}
 
     def reply(self, view: View) -> Events:
         pushes, gauges, messages = self._pushes(view.steer), self._gauges(view), view.conversation
@@ -124,7 +131,7 @@ class Actions:
         layers = sorted({direction.layer for direction, _ in self._pushes(view.steer)})
         loading = self.bench.study.model_dump(include={"model", "device", "dtype", "revision"}, exclude_defaults=True)
         yield {
-            "command": as_command(view, self.options, self.bench.steering_layer),
+            "command": as_command(view, self.options, self.bench.layer),
             "python": as_python(view, loading, layers),
         }
 
@@ -133,7 +140,7 @@ class Actions:
             raise InputError(f"The {part} are not stored yet: compute them first.")
 
     def _pushes(self, steer: Steer) -> Pushes:
-        is_probe = bool(steer.emotion) and str(steer.emotion).lower() in self.bench.probe_names()
+        is_probe = bool(steer.emotion) and not self.bench.is_of_the_axes(str(steer.emotion))
         needs = {
             "axes": steer.valence or steer.arousal or (steer.emotion and not is_probe),
             "probes": is_probe,
@@ -141,12 +148,12 @@ class Actions:
         }
         for part in filter(needs.get, needs):
             self._require(part)
-        return [push for push in self.bench.pushes(**steer.model_dump(), layer=self.bench.steering_layer) if push[1]]
+        return [push for push in self.bench.pushes(**steer.model_dump()) if push[1]]
 
     def _controls(self, view: View) -> dict[str, Any]:
         """The direction of each slider."""
-        labels = self.bench.axes.labels if "axes" in self.bench.at_hand else ()
-        steers = {axis: Steer.model_validate({axis: 1}) for axis in ("valence", "arousal") if axis in labels}
+        labels = self.bench.steerable if "axes" in self.bench.at_hand else ()
+        steers = {axis: Steer.model_validate({axis: 1}) for axis in labels}
         steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
         return {name: pushes[0][0] for name, steer in steers.items() if (pushes := self._pushes(steer))}
 

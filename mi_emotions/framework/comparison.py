@@ -11,7 +11,9 @@ from typing import Any
 from mi_emotions.errors import InputError
 from mi_emotions.files import write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.framework.records import RECORD, Record, differing, read_record
+from mi_emotions.framework.folders import result_folders
+from mi_emotions.framework.origins import differing
+from mi_emotions.framework.records import RECORD, Record, read_record
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Plot, Section, Table
 from mi_emotions.report.html import page
@@ -27,12 +29,12 @@ def read_records(folders: Sequence[Path]) -> Records:
     folders = list(dict.fromkeys(folder.resolve() for folder in folders))
     names, records = Counter(folder.name for folder in folders), {name: {} for name in EXPERIMENTS}
     for number, folder in enumerate(folders, 1):
-        found = {name: read_record(path) for name in EXPERIMENTS if (path := folder / name / RECORD).exists()}
+        found = {place.name: read_record(place / RECORD) for place in result_folders(folder)}
         label = folder.name if names[folder.name] == 1 else f"{folder.parent.name}/{folder.name} ({number})"
         is_mixed = len({record.model.revision or record.model.fingerprint for record in found.values()}) > 1
         for name, record in found.items():
             weights = f" @{(record.model.revision or record.model.fingerprint)[:7]}" * is_mixed
-            records[name][label + weights] = folder / name, record
+            records.setdefault(name, {})[label + weights] = folder / name, record
     return {name: found for name, found in records.items() if found}
 
 
@@ -62,8 +64,7 @@ def differences(records: Records) -> list[str]:
     for name, found in records.items():
         unlike: dict[str, None] = {}
         for (_, a), (_, b) in combinations(found.values(), 2):
-            both_new = bool(a.code and b.code)
-            unlike |= dict.fromkeys(differing(a.settings, b.settings) + differing(a.data, b.data) * both_new)
+            unlike |= dict.fromkeys(differing(a.settings, b.settings) + differing(a.data, b.data))
             unlike |= {"the version of the code": None} if a.code != b.code else {}
         if listed := ", ".join(key for key in unlike if key != "device"):
             lines.append(f"The {name} results are not strictly comparable, because these differ: {listed}.")
@@ -78,6 +79,8 @@ def write_comparison(folders: Sequence[Path], path: Path) -> Path:
     records = read_records(folders)
     sections = [Section("Verdicts", [STUDIES, *differences(records), verdict_table(records)])]
     for name, found in records.items():
+        if name not in EXPERIMENTS:  # without its code, a researcher's own experiment has only its verdicts here
+            continue
         code = EXPERIMENTS[name].code
         results = {model: code.result.load(place) for model, (place, _) in found.items() if any(place.glob("*.csv"))}
         blocks: list[Block] = [*tables(name, records), *code.across(results)]

@@ -61,17 +61,17 @@ class Experiment(Generic[S, R]):
         question: What it asks, which heads its section of the report.
         load: Its `Code`, or a function that imports and returns it.
         settings: Its own settings.
-        uses: The study's top-level settings that bear on it.
-        needs: The experiments whose results it takes. Their settings bear on it too.
+        uses: Top-level settings for its record to list, beside those that it is seen to read from `job.study`.
+        needs: The experiments whose results it takes, or their names, as in `["circumplex"]`.
         skips: Names those of `needs` that a study makes unnecessary.
         tells: Those of `needs` whose findings its command prints before its own.
         options: Its settings that are also options of its command. `sae.k` names another experiment's.
-        local: Its settings that do not bear on the experiments that need it.
+        local: Its settings that do not bear on the built-in experiments that need it.
         precise: Whether it runs in float32 wherever that fits.
         has_command: Whether a study is all that it needs, so that it can have a command and be run again.
 
     Example:
-        >>> mine = me.Experiment("mine", "Does it?", me.Code(run, Mine, blocks), MySettings, uses=["triples"])
+        >>> mine = me.Experiment("mine", "Does it?", me.Code(run, Mine, blocks), MySettings, needs=["circumplex"])
     """
 
     name: str
@@ -79,7 +79,7 @@ class Experiment(Generic[S, R]):
     load: Code[R] | Callable[[], Code[R]]
     settings: type[S] = Settings  # pyright: ignore[reportAssignmentType]
     uses: Sequence[str] = ()
-    needs: Sequence["Experiment[Any, Any]"] = ()
+    needs: Sequence["Experiment[Any, Any] | str"] = ()
     skips: Callable[[Any], Sequence[str]] = field(default=lambda study: ())
     tells: Sequence["Experiment[Any, Any]"] = ()
     options: Sequence[str] = ()
@@ -92,7 +92,14 @@ class Experiment(Generic[S, R]):
             raise InputError(f"{self.name!r} cannot name an experiment: use another word, such as my_test.")
         if self.name in EXPERIMENTS and EXPERIMENTS[self.name].is_built_in:
             raise InputError(f"There is already an experiment named {self.name}: choose another name.")
+        if self.name in [one.name for one in self.lineage[:-1]]:
+            raise InputError(f"The experiment {self.name} cannot need itself.")
         EXPERIMENTS[self.name] = self
+
+    @property
+    def needed(self) -> list["Experiment[Any, Any]"]:
+        """The experiments that `needs` names."""
+        return [named(one) for one in ([self.needs] if isinstance(self.needs, str) else self.needs)]
 
     @cached_property
     def code(self) -> Code[R]:
@@ -119,14 +126,23 @@ class Experiment(Generic[S, R]):
     @property
     def lineage(self) -> list["Experiment[Any, Any]"]:
         """All that it needs, directly or not, and then itself."""
-        return list(dict.fromkeys([*(one for needed in self.needs for one in needed.lineage), self]))
+        return list(dict.fromkeys([*(one for needed in self.needed for one in needed.lineage), self]))
 
     def needed_in(self, study: Any) -> list["Experiment[Any, Any]"]:
-        return [one for one in self.needs if one.name not in self.skips(study)]
+        return [one for one in self.needed if one.name not in self.skips(study)]
 
     def of(self, study: Any) -> S:
         """Its settings in a study."""
         return getattr(study, self.name)
+
+
+def named(experiment: Experiment[Any, R] | str) -> Experiment[Any, R]:
+    """The experiment that has this name, or the one that is given."""
+    if isinstance(experiment, Experiment):
+        return experiment
+    if experiment not in EXPERIMENTS:
+        raise InputError(f"There is no experiment {experiment!r}: choose among {', '.join(EXPERIMENTS)}.")
+    return EXPERIMENTS[experiment]
 
 
 def declare_from(file: Path) -> None:

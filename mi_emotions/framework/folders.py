@@ -1,29 +1,19 @@
 """A model's folder of results: which one is its own, and what is stored there."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import to_json
+from pydantic import BaseModel, ValidationError
 
 from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
-from mi_emotions.framework.records import (
-    RECORD,
-    DamagedResult,
-    Record,
-    code_version,
-    differing,
-    hashes,
-    package_version,
-    read_record,
-    settings_for,
-    shareable,
-)
+from mi_emotions.framework.origins import code_version, is_current
+from mi_emotions.framework.records import RECORD, DamagedResult, Record, read_record
 from mi_emotions.framework.study import Study
 from mi_emotions.models.aliases import location, short_name
+from mi_emotions.source_code import library_versions, package_digest
 
 OWNER = "cache/model.txt"
 """Says whose a folder is until its first result does."""
@@ -69,42 +59,51 @@ def stored_records(folder: Path, name: str) -> Iterator[tuple[Path, Record]]:
     return records_at([folder / name / RECORD, *sorted(folder.glob(f"earlier/{name}-*/{RECORD}"), reverse=True)])
 
 
+def result_folders(folder: Path) -> list[Path]:
+    """Those in a model's folder: the declared experiments' in their order, and then any others by name."""
+    found = sorted(record.parent for record in folder.glob(f"*/{RECORD}"))
+    declared = [folder / name for name in EXPERIMENTS if folder / name in found]
+    return declared + [place for place in found if place not in declared]
+
+
 def find(
     folder: Path,
     experiment: Experiment[Any, Any],
     study: Study,
     revision: str,
     as_need: bool = False,
-    loosely: bool = False,
+    code_of: Callable[[Experiment[Any, Any]], str | None] = code_version,
 ) -> Path | None:
-    """The result that these weights, settings, inputs and source made. `as_need` ignores the experiment's `local`
-    settings, and `loosely` also the device, dtype and seed."""
-    settings = settings_for(experiment, study)
-    wanted, made_by = shareable(settings), (revision, hashes(settings), code_version(experiment))
-    ignored = {f"{experiment.name}.{key}" for key in experiment.local if as_need or loosely}
-    if study.stories != "generated" and not settings.get("sae", {}).get("extra_stories"):
-        ignored |= {f"generated.{key}" for key in settings.get("generated", ())}
-    found = {
-        path: len(unlike)
-        for path, record in stored_records(folder, experiment.name)
-        if (record.model.revision, record.data, record.code) == made_by
-        and (unlike := set(differing(wanted, record.settings)) - ignored) <= {"device", "dtype", "seed"}
-        and (loosely or not unlike)
-    }
-    return min(found, key=found.__getitem__, default=None)
+    """The stored result that running the study would make again. The arguments are those of `is_current`."""
+    for path, record in stored_records(folder, experiment.name):
+        if is_current(record.origin, experiment, study, revision, as_need, code_of):
+            return path
+    return None
+
+
+class _Noted(BaseModel):
+    """What a report's results say, kept so that a command can print it without importing torch."""
+
+    state: str
+    findings: dict[str, Findings]
+    code: dict[str, str]
+    """The `code_version` of each built-in experiment among them, which is slow to work out."""
 
 
 def _state(folder: Path) -> str:
-    """A hash of the report, of every result in it, and of the code that told them."""
-    files = [folder / REPORT, *(path for name in EXPERIMENTS for path in sorted((folder / name).rglob("*")))]
-    hashed = {path.relative_to(folder).as_posix(): file_digest(path) for path in files if path.is_file()}
-    return digest(hashed, package_version())
+    """A hash of the report, of every result in it, and of the package that told them."""
+    files = [folder / REPORT, *(path for place in result_folders(folder) for path in sorted(place.rglob("*")))]
+    names = [path.relative_to(folder).as_posix() for path in files if path.is_file()]
+    hashed = {name: file_digest(folder / name) for name in names if "/.partial-" not in name}
+    return digest(hashed, package_digest(), library_versions())
 
 
 def note_findings(folder: Path, findings: Mapping[str, Findings]) -> None:
     """Keep what each result of a new report says."""
+    code = {name: code_version(one) for name, one in EXPERIMENTS.items() if name in findings and one.is_built_in}
+    noted = _Noted(state=_state(folder), findings=dict(findings), code=code)
     (folder / TOLD).parent.mkdir(exist_ok=True)
-    write_atomically(folder / TOLD, to_json({_state(folder): findings}))
+    write_atomically(folder / TOLD, noted.model_dump_json().encode())
 
 
 def noted_findings(
@@ -113,12 +112,16 @@ def noted_findings(
     """What running the targets would print, and their folder, if that run would change nothing. This needs no torch."""
     folder = folder_of(study.out, study.model, revision)
     try:
-        noted = TypeAdapter(dict[str, dict[str, Findings]]).validate_json((folder / TOLD).read_bytes())[_state(folder)]
-    except (OSError, ValidationError, KeyError):
+        noted = _Noted.model_validate_json((folder / TOLD).read_bytes())
+        if noted.state != _state(folder):
+            return None
+    except (OSError, ValidationError):
         return None
 
-    def is_in_place(one: Experiment[Any, Any]) -> bool:
-        is_found = one.name in noted and find(folder, one, study, revision, one not in targets) == folder / one.name
-        return is_found and all(map(is_in_place, one.needed_in(study)))
+    def is_in_place(experiment: Experiment[Any, Any]) -> bool:
+        found = find(
+            folder, experiment, study, revision, experiment not in targets, lambda one: noted.code.get(one.name)
+        )
+        return found == folder / experiment.name and all(map(is_in_place, experiment.needed_in(study)))
 
-    return ([noted[one.name] for one in targets], folder) if all(map(is_in_place, targets)) else None
+    return ([noted.findings[one.name] for one in targets], folder) if all(map(is_in_place, targets)) else None

@@ -2,33 +2,36 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from importlib.metadata import version
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from mi_emotions.errors import CheckError, InputError, expect
-from mi_emotions.framework.experiment import Experiment, R, S
-from mi_emotions.framework.records import (
-    LIBRARIES,
-    Record,
+from mi_emotions.framework.experiment import Experiment, R, S, named
+from mi_emotions.framework.origins import (
+    HOW_IT_RAN,
+    Json,
     code_version,
-    hashes,
-    package_version,
-    settings_for,
+    input_hashes,
+    settings_of,
     shareable,
+    without_local,
 )
+from mi_emotions.framework.records import Record, installed_versions
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.framework.settings import Layer, marked
-from mi_emotions.framework.study import Study
+from mi_emotions.framework.study import WHERE_IT_RUNS, Study
+from mi_emotions.identity import identity
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.checks import CHECKS
+from mi_emotions.models.directions import Direction
 from mi_emotions.models.hardware import dtype_name
-from mi_emotions.models.identity import carried, require_layer
 from mi_emotions.models.loading import load
 from mi_emotions.models.model import Model
+from mi_emotions.models.model_id import ModelId, carried, require_layer
 from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors, gather
 
@@ -43,49 +46,100 @@ class Job(Generic[S]):
     model: Model
     study: Study
     store: Store
-    given: Mapping[str, Any] = field(default_factory=dict)
-    """The results at hand, by experiment."""
+    given: dict[str, Any]
+    """The results at hand, by experiment, and any other argument that is no setting."""
+    model_id: ModelId
+    """That of the model as the run began, since a researcher's own experiment may edit it."""
+    code: str
+    """The `code_version` of the experiment as the run began."""
+    settings_read: set[str]
+    """The names of the settings that have been read from `study` so far."""
+
+    def identity_parts(self) -> list[Any]:
+        """For work that holds the job, and so may read any of this. Where the store is decides nothing."""
+        return [self.model, self.study, self.settings, self.given]
 
     @property
     def settings(self) -> S:
         return self.experiment.of(self.study)
 
-    def needed(self, experiment: Experiment[Any, R]) -> R:
-        """The result of one of the experiment's `needs`, which is computed if it is not at hand."""
-        if (result := self.given.get(experiment.name)) is None:
-            return compute(experiment, self.model, self.study, self.store)
-        expect(result, experiment.result, experiment.name, f"a {experiment.result.__name__}")
-        self.model.id.require_same(result.record.model, f"This {experiment.name} result")
+    def needed(self, experiment: Experiment[Any, R] | str) -> R:
+        """The result of an experiment, or of the one with this name. It is computed if it is not at hand."""
+        experiment = named(experiment)
+        if experiment.name not in self.given:
+            self.given[experiment.name] = compute(experiment, self.model, self.study, self.store)
+        result = expect(
+            self.given[experiment.name], experiment.result, experiment.name, f"a {experiment.result.__name__}"
+        )
+        self.model.require_own(result.record.model, f"This {experiment.name} result")
         return result
 
     def map(self, label: str, batches: Iterable[T], work: Callable[[T], Tensors]) -> list[Path]:
-        """A file of tensors for each batch, computed once for these weights, settings and source. A run that is
-        interrupted goes on from the last whole batch. Read the files with `gather`."""
-        key = label, self.model.key(), settings_for(self.experiment, self.study), code_version(self.experiment)
-        return self.store.map(self.experiment.name, key, batches, work, label)
+        """A file of tensors for each batch, computed once for this model, this code and all that `work` holds. A run
+        that is interrupted goes on from the last whole batch. Read the files with `gather`."""
+        return self.store.map(self.experiment.name, self.model, batches, work, label)
 
+    @unchanging()
     def record(self, numbers: Numbers, verdicts: Mapping[str, Verdict], notes: Sequence[str] = ()) -> Record:
         """The first field of the result: what was found, and all that is needed to find it again."""
-        model, settings = self.model, settings_for(self.experiment, self.study) | {"dtype": self.model.asked_dtype}
-        altered = ["The model was steered or had hooks of its own during this run."] * model.is_altered
-        owners = {name: result.record.model for name, result in self.given.items() if isinstance(result, Result)}
-        altered += [carried(f"The {name} result", owner) for name, owner in owners.items() if owner.carried_from]
+        model = self.model
+        results = {name: given.record for name, given in self.given.items() if isinstance(given, Result)}
+        arguments = {name: identity(given) for name, given in self.given.items() if name not in results}
+
+        own = self._own_settings()
+        settings: Json = {}
+        data: dict[str, str] = {}
+        inputs: Json = {}
+        for record in results.values():
+            settings |= self._inherited(record.settings, record.experiment)
+            data |= record.data
+            inputs |= self._inherited(record.inputs, record.experiment) if record.inputs else {}
+        has_all_inputs = all(record.inputs for record in results.values())
+
         return Record(
             experiment=self.experiment.name,
             verdicts=dict(verdicts),
             figures=numbers.as_figures(),
-            notes=[*notes, *altered],
-            model=model.id,
+            notes=[*notes, *self._model_notes()],
+            model=self.model_id,
             dtype=dtype_name(model.dtype),
             device=model.device.type,
             prompt_style=model.chat.style,
-            versions={name: version(name) for name in LIBRARIES},
-            code=code_version(self.experiment),
-            data=hashes(settings),
-            settings=shareable(settings),
+            tokenizer=model.chat.digest,
+            versions=installed_versions(),
+            code=self.code,
+            data=data | input_hashes(self.experiment, self.study, own) | arguments,
+            settings=settings | shareable(own),
+            given={name: record.origin for name, record in results.items()},
             files={},
-            inputs=settings | {"model": model.location},
+            inputs=inputs | own | {"model": model.location} if has_all_inputs else None,
         )
+
+    def _inherited(self, settings: Json, experiment: str) -> Json:
+        return without_local(settings, experiment) if self.experiment.is_built_in else settings
+
+    def _own_settings(self) -> Json:
+        """Those that the experiment read, with the user's own rows and paths in them."""
+        names = {self.experiment.name, *HOW_IT_RAN, *self.experiment.uses, *self.settings_read} - set(WHERE_IT_RUNS)
+        return settings_of(self.study, names) | {"dtype": self.model.asked_dtype}
+
+    def _model_notes(self) -> list[str]:
+        """How the model differs from its files, and which of the things that were given are of other weights."""
+        notes = []
+        if self.model.is_altered:
+            notes.append("The model was steered or had hooks of its own during this run.")
+        if self.model.is_edited:
+            notes.append(f"The weights of {self.model.name} were changed after they were loaded.")
+        for name, given in self.given.items():
+            if isinstance(given, Result):
+                notes += self._carried(f"The {name} result", given.record.model)
+            elif isinstance(given, Direction):
+                notes += self._carried("The direction", given.model)
+        return notes
+
+    def _carried(self, what: str, owner: ModelId) -> list[str]:
+        here = self.model_id.taking(owner)
+        return [carried(what, here)] if here.carried_from else []
 
 
 def compute(
@@ -99,11 +153,22 @@ def compute(
     """`options` change the study: any top-level setting, or any of the experiment's own."""
     study = study_with(study, experiment.name, options)
     model = load_for(model, study)
-    require_layers(experiment, study, model.n_layers, model.id.name)
+    require_layers(experiment, study, model.n_layers, model.name)
     model = model.precise() if experiment.precise else model
     # Training needs gradients, whatever the caller has turned off. A researcher's own experiment may edit weights.
     with torch.inference_mode(False), torch.no_grad(), unchanging() if experiment.is_built_in else nullcontext():
-        return experiment.code.run(Job(experiment, model, study, begin(model, store), given))
+        read: set[str] = set()
+        job = Job(
+            experiment=experiment,
+            model=model,
+            study=study.noting_reads(read),
+            store=begin(model, store),
+            given={name: value for name, value in given.items() if value is not None},
+            model_id=replace(model.id, revision=None) if model.is_altered else model.id,
+            code=code_version(experiment),
+            settings_read=read,
+        )
+        return experiment.code.run(job)
 
 
 def study_with(study: Study | None, section: str, options: Mapping[str, Any]) -> Study:
@@ -135,16 +200,17 @@ def begin(model: Model, store: Store | str | Path | None) -> Store:
         store = Store()
     elif not isinstance(store, Store):
         store = Store(store)
-
-    def run_checks(_: str) -> Tensors:
-        for name, run in CHECKS.items():
-            passed, detail = run(model)
-            if not passed:
-                raise CheckError(f"Check {name!r} failed on {model.id.name}: {detail}.")
-        return {"packs": torch.tensor([not model.is_altered and model.fast is not None])}
-
     if not model.checked:
-        key = [model.key(), package_version("models"), [version(name) for name in LIBRARIES]]
-        model.known_to_pack = bool(gather(store.map("checks", key, ["all"], run_checks, "Checking the model"), "packs"))
+        shards = store.shards("checks", partial(_run_checks, model), ["all"], "Checking the model")
+        model.known_to_pack = bool(gather(shards, "packs"))
         model.checked = not model.is_altered
     return store
+
+
+def _run_checks(model: Model, _: str) -> Tensors:
+    for name, run in CHECKS.items():
+        with model.unsteered():
+            passed, detail = run(model)
+        if not passed:
+            raise CheckError(f"Check {name!r} failed on {model.name}: {detail}.")
+    return {"packs": torch.tensor([not model.is_altered and model.fast is not None])}

@@ -5,42 +5,67 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mi_emotions.data.export import from_csv
 from mi_emotions.errors import InputError
 from mi_emotions.files import write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.framework.folders import REPORT, Findings, folder_of, note_findings, records_at
-from mi_emotions.framework.records import RECORD
-from mi_emotions.framework.results import Result
+from mi_emotions.framework.folders import REPORT, Findings, folder_of, note_findings, result_folders
+from mi_emotions.framework.records import RECORD, read_record
+from mi_emotions.framework.results import SECTION, Result, provenance, require_intact
 from mi_emotions.models.aliases import location
-from mi_emotions.report.page import report
+from mi_emotions.report.blocks import Section, Table
+from mi_emotions.report.page import Chapter, report
+from mi_emotions.report.stored import chapter_to_bytes, read_chapter
 
 log = logging.getLogger(__name__)
 
 
-def stored_results(folder: Path) -> list[Result[Any]]:
-    results = []
-    for name, experiment in EXPERIMENTS.items():
-        try:
-            results += [experiment.result.load(folder / name)] if (folder / name / RECORD).exists() else []
-        except InputError as error:
-            log.warning("%s It is left out of the page until `mi-emotions %s` rebuilds it.", error, name)
-    return results
-
-
 def write_report(folder: Path) -> Path:
-    results = stored_results(folder)
-    chapters = [result.chapter(folder / result.experiment) for result in results]
+    chapters: list[Chapter] = []
+    findings: dict[str, Findings] = {}
+    for place in result_folders(folder):
+        try:
+            if place.name in EXPERIMENTS:
+                result = EXPERIMENTS[place.name].result.load(place)
+                chapters.append(result.chapter(place))
+                findings[place.name] = Findings.of(result)
+            elif read_record(place / RECORD).experiment == place.name:
+                chapters.append(_stored_chapter(place))
+        except InputError as error:
+            log.warning("%s It is left out of the page until the %s experiment is run again.", error, place.name)
     write_atomically(folder / REPORT, report(chapters).encode())
-    note_findings(folder, {result.experiment: Findings.of(result) for result in results})
+
+    for chapter in chapters:
+        place = chapter.section.folder
+        if place and place.name in EXPERIMENTS and not EXPERIMENTS[place.name].is_built_in:
+            write_atomically(place / SECTION, chapter_to_bytes(chapter))
+    note_findings(folder, findings)
     return folder / REPORT
+
+
+def _stored_chapter(place: Path) -> Chapter:
+    """That of an experiment whose code is not at hand: as it was last drawn, or else its verdicts and tables."""
+    record = read_record(place / RECORD)
+    require_intact(place, record)
+    if chapter := read_chapter(place / SECTION, record.model, record.notes):
+        return chapter
+    tables = [
+        Table(name, from_csv(place / name, stored.text_columns).to_dict("records"))
+        for name, stored in record.files.items()
+        if name.endswith(".csv")
+    ]
+    section = Section(record.experiment, [*tables, provenance(record)])
+    return Chapter(record.model, list(record.verdicts.values()), record.notes, section, quotes_the_user=True)
 
 
 def keep(result: Result[Any], out: str, origin: str) -> Path:
     """Store a result that no model of ours made, in the folder named after its `origin`, and write the report."""
-    folder, record = folder_of(out, origin), result.record.model_copy(update={"inputs": {"model": location(origin)}})
-    same = [old.model_dump(exclude={"files"}) for _, old in records_at([folder / result.experiment / RECORD])] == [
-        record.model_dump(exclude={"files"})
-    ]
-    if not same and (aside := replace(result, record=record).replace(folder / result.experiment)):  # pyright: ignore[reportArgumentType]
-        log.warning("The earlier %s result was moved to %s", result.experiment, aside)
-    return write_report(folder).parent
+    folder = folder_of(out, origin)
+    place = folder / result.experiment
+    record = result.record.model_copy(update={"inputs": {"model": location(origin)}})
+    if not (result.is_whole(place) and read_record(place / RECORD).origin == record.origin):
+        aside = replace(result, record=record).replace(place)  # pyright: ignore[reportArgumentType]
+        if aside:
+            log.warning("The earlier %s result was moved to %s", result.experiment, aside)
+    write_report(folder)
+    return folder

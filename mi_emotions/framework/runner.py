@@ -14,16 +14,9 @@ from mi_emotions.files import is_writable, write_atomically
 from mi_emotions.framework import folders, reporting
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment, R
 from mi_emotions.framework.job import compute, require_layers, study_with
-from mi_emotions.framework.records import (
-    INPUTS,
-    RECORD,
-    DamagedResult,
-    Record,
-    hashes,
-    read_record,
-    settings_for,
-)
-from mi_emotions.framework.results import free_place, move_aside, move_result
+from mi_emotions.framework.origins import input_hashes, settings_of, withheld
+from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, read_record
+from mi_emotions.framework.results import STAGING, free_place, move_aside, move_result
 from mi_emotions.framework.study import Study
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.hardware import pick_device
@@ -36,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    """A stored result is found by what made it: weights, settings, inputs and the experiment's source."""
+    """A stored result is found by what made it: its `Origin`."""
 
     def __init__(self, study: Study, source: Source | None = None) -> None:
         """Refuses an unknown model, device or layer before any weights are read. Give the model's `source` if it is
@@ -84,44 +77,44 @@ class Runner:
             self._loaded.clear()
             self._write_report()
 
-    def for_use(self, experiment: Experiment[Any, R]) -> R:
-        """A result to read or steer with: one made with the study's settings, on any device and with
-        any seed. If it must be computed, it displaces no other."""
-        if experiment.name not in self._results:
-            with self._lock():
-                stored = self._open(experiment, self._find(experiment, loosely=True))
-            if stored is None:
-                given = {one.name: self.for_use(one) for one in experiment.needed_in(self.study)}
-                stored = compute(experiment, self.model(experiment.precise), self.study, self.store, given=given)
-                self._keep(experiment, stored, displace=False)
-                self._results[experiment.name] = stored
-                self._write_report()
-            self._results[experiment.name] = stored
-        return self._results[experiment.name]
+    def compute_beside(self, experiment: Experiment[Any, R]) -> R:
+        """The result that the study makes, which is stored without displacing the one that the report shows."""
+        result = self._result(experiment, [], afresh=False, displace=False)
+        self._write_report()
+        return result
 
-    def is_stored(self, experiment: Experiment[Any, Any]) -> bool:
-        return experiment.name in self._results or bool(self._find(experiment, loosely=True))
+    def _result(
+        self,
+        experiment: Experiment[Any, Any],
+        targets: Sequence[Experiment[Any, Any]],
+        afresh: bool,
+        displace: bool = True,
+    ) -> Any:
+        name = experiment.name
+        if name in self._results:
+            return self._results[name]
 
-    def _result(self, experiment: Experiment[Any, Any], targets: Sequence[Experiment[Any, Any]], afresh: bool) -> Any:
-        name, again = experiment.name, afresh and experiment in targets
-        if name not in self._results:
-            given = {one.name: self._result(one, targets, afresh) for one in experiment.needed_in(self.study)}
-            with self._lock():
-                found = None if again else self._find(experiment, as_need=experiment not in targets)
-                stored = self._open(experiment, found)
-                if stored is not None and found and found != self.folder / name and self._is_writer():
-                    self._tell(name, move_aside(self.folder / name))
-                    self.places[name] = move_result(found, self.folder / name)
-            if stored is None:
-                self._claim()
-                store = Store() if afresh and rank()[1] == 1 else self.store
-                stored = compute(experiment, self.model(experiment.precise), self.study, store, given=given)
-                self._keep(experiment, stored, again=again)
-            self._results[name] = stored
-        return self._results[name]
+        given = {one.name: self._result(one, targets, afresh, displace) for one in experiment.needed_in(self.study)}
+        again = afresh and experiment in targets
+        with self._lock():
+            as_need = experiment not in targets and all(target.is_built_in for target in targets)
+            found = None if again else self._find(experiment, as_need)
+            result = self._open(experiment, found)
+            if result is not None and found and found != self.folder / name and displace and self._is_writer():
+                self._tell(name, move_aside(self.folder / name))
+                self.places[name] = move_result(found, self.folder / name)
+        if result is None:
+            self._claim()
+            store = Store() if afresh and rank()[1] == 1 else self.store
+            result = compute(experiment, self.model(experiment.precise), self.study, store, given=given)
+            self._keep(experiment, result, again, displace)
+            if any(model.is_edited or model.is_altered for model in self._loaded.values()):
+                self._loaded.clear()  # the next experiment must not get what a researcher's own one left behind
+        self._results[name] = result
+        return result
 
-    def _find(self, experiment: Experiment[Any, Any], as_need: bool = False, loosely: bool = False) -> Path | None:
-        return folders.find(self.folder, experiment, self.study, self.source.revision, as_need, loosely)
+    def _find(self, experiment: Experiment[Any, Any], as_need: bool = False) -> Path | None:
+        return folders.find(self.folder, experiment, self.study, self.source.revision, as_need)
 
     def _open(self, experiment: Experiment[Any, Any], path: Path | None) -> Any:
         current = self.folder / experiment.name
@@ -136,15 +129,15 @@ class Runner:
             log.warning("%s Computing it again.", error)
             return None
 
-    def _keep(self, experiment: Experiment[Any, Any], result: Any, again: bool = False, displace: bool = True) -> None:
+    def _keep(self, experiment: Experiment[Any, Any], result: Any, again: bool, displace: bool) -> None:
         """One process of a launch writes. Another run may have stored the same result in the meantime."""
         place = self.folder / experiment.name
         if self._is_writer():
             with self._lock():
-                for abandoned in self.folder.glob(".partial-*"):
+                for abandoned in self.folder.glob(f"{STAGING}{experiment.name}-*"):
                     shutil.rmtree(abandoned)
                 place = place if displace or not (place / RECORD).exists() else free_place(place)
-                if again or self._find(experiment) != place or not _is_whole(experiment, place):
+                if again or self._find(experiment) != place or not experiment.result.is_whole(place):
                     self._tell(experiment.name, result.replace(place))
             self.places[experiment.name] = place
 
@@ -166,14 +159,6 @@ class Runner:
         if self._results and self._is_writer():
             with self._lock():
                 reporting.write_report(self.folder)
-
-
-def _is_whole(experiment: Experiment[Any, Any], folder: Path) -> bool:
-    try:
-        experiment.result.load(folder)
-    except DamagedResult:
-        return False
-    return True
 
 
 def run(
@@ -201,18 +186,17 @@ def study_of(record: Record, path: Path, **options: Any) -> Study:
         raise InputError(f"To make this {record.experiment} result again, repeat the command or call that made it.")
     if record.model.revision is None and not options.get("model"):
         raise InputError(f"This result came from a live model, {record.model.name}: name its weights with --model.")
-    if record.inputs is None and '"hash":' in record.model_dump_json(include={"settings"}):
+    if record.inputs is None and withheld(record.settings):
         raise InputError(
-            f"This result was made from private rows, which are in the {INPUTS} that was stored beside it."
+            f"This result was made from private texts, which are in the {INPUTS} that was stored beside it."
         )
     folder = path.resolve().parent.parent
     folder = folder.parent if folder.name == "earlier" else folder
     given = {"model": record.model.name} | (record.inputs or record.settings)
     given["model"] = folder.name if full_name(folder.name) == given["model"] else given["model"]
     study = Study.build(given | {"revision": record.model.revision, "out": folder.parent}, path.name).updated(**options)
-    now = hashes(settings_for(EXPERIMENTS[record.experiment], study))
-    checked = [name for name in record.data if record.code or name.endswith("_files")]  # format 1 hashed rows otherwise
-    if changed := [name for name in checked if record.data[name] != now.get(name)]:
+    now = input_hashes(EXPERIMENTS[record.experiment], study, settings_of(study, record.settings))
+    if changed := [name for name, hashed in record.data.items() if hashed != now.get(name)]:
         raise InputError(
             f"The {' and '.join(changed)} have changed since this result was made, so it cannot be run again."
         )

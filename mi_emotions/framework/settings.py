@@ -37,6 +37,10 @@ class File:
     """Whether a study file's value is relative to that file, and not to where the command runs."""
 
 
+class Private:
+    """Marks a setting that may hold the user's own words. Unless it has its default, a record shows only its hash."""
+
+
 class Layer:
     """Marks a setting that is a layer of the model, so that a wrong one is refused before any work."""
 

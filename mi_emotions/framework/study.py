@@ -27,13 +27,14 @@ from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story, Triple
 from mi_emotions.data.sources import names_a_file
 from mi_emotions.errors import InputError
-from mi_emotions.framework.experiment import EXPERIMENTS, S
+from mi_emotions.framework.experiment import EXPERIMENTS, S, named
 from mi_emotions.framework.settings import (
     COMMAS,
     KEYWORDS,
     File,
     Label,
     Location,
+    Private,
     Prompts,
     Rows,
     Settings,
@@ -45,6 +46,7 @@ from mi_emotions.framework.settings import (
 from mi_emotions.models.aliases import ALIASES, DEFAULT_MODEL
 
 MAX_EMOTIONS = 500
+WHERE_IT_RUNS = ("model", "revision", "out", "experiments")
 Rating = Annotated[float, Field(ge=1, le=9)]
 Table = str | PathLike[str] | Sequence[Any] | Any
 """A path, a list of paths, a DataFrame or a list of dicts."""
@@ -143,7 +145,7 @@ class Study(Settings, metaclass=_Building):
     the checkpoint and the hardware have it."""
     seed: NonNegativeInt = Field(default=0, lt=2**31)
     """The seed of all sampling and resampling. The split of topics does not depend on it."""
-    columns: Annotated[dict[str, str] | None, BeforeValidator(_columns)] = None
+    columns: Annotated[dict[str, str] | None, BeforeValidator(_columns), Private()] = None
     """Your tables' own column names, as `text=body,emotion=labels.main`. `@file` stands for the file's name."""
     rating_scale: Annotated[tuple[float, float] | None, COMMAS] = None
     """The lowest and highest possible rating, as `1,7`, for a ratings file that is not in a published layout."""
@@ -162,7 +164,7 @@ class Study(Settings, metaclass=_Building):
         Literal["bundled"] | list[Triple], table(inputs.read_triples, inputs.triples_from), Rows(builtin.triples)
     ] = "bundled"
     """`bundled`, or tables with `good,bad,neutral` and optionally `domain`."""
-    system_prompt: str = "You are a concise assistant. Respond in one or two sentences."
+    system_prompt: Annotated[str, Private()] = "You are a concise assistant. Respond in one or two sentences."
     """The system message before each triple and neutral prompt."""
     anchors: dict[str, AnchorSet] = Field(default_factory=_paper_anchors, min_length=1)
     """Named sets of `positive` and `negative` words, the first of which carries the verdicts. Unset, they are the
@@ -175,6 +177,14 @@ class Study(Settings, metaclass=_Building):
     """The experiments that `all` runs, in order."""
     generated: GeneratedSettings = GeneratedSettings()
     _files: list[Path] = PrivateAttr(default_factory=list)
+    _read: set[str] | None = PrivateAttr(default=None)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in EXPERIMENTS or name in Study.model_fields:
+            read = self._read
+            if read is not None:
+                read.add(name)
+        return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
         if name in EXPERIMENTS and name not in (self.model_extra or {}):
@@ -193,8 +203,8 @@ class Study(Settings, metaclass=_Building):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if unknown := set(self.experiments) - set(EXPERIMENTS):
-            raise InputError(f"There is no experiment {min(unknown)!r}: choose among {', '.join(EXPERIMENTS)}.")
+        for name in self.experiments:
+            named(name)
         if self.stories != "generated" and (missing := set(self.emotions or ()) - set(self._labels())):
             raise InputError(f"There are no stories for {', '.join(sorted(missing))}; try generated stories.")
         if not 3 <= len(self.emotion_names()) <= MAX_EMOTIONS:
@@ -236,6 +246,16 @@ class Study(Settings, metaclass=_Building):
         }:
             options = _merged(options, {section: own})
         return self.build(_merged(_as_given(self), options), files=self._files)
+
+    def noting_reads(self, read: set[str]) -> Self:
+        """A copy that adds to `read` the name of each top-level setting or section that is read from it."""
+        copy = self.model_copy()
+        copy._read = read
+        return copy
+
+    def identity_parts(self) -> dict[str, Any]:
+        """Which model runs and where its results go are not the study's to say once it is running."""
+        return {name: value for name, value in self if name not in WHERE_IT_RUNS}
 
     @property
     def files(self) -> list[Path]:

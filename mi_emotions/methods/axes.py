@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor
 from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.errors import InputError, expect
 from mi_emotions.models.directions import Direction, hook_name
-from mi_emotions.models.identity import ModelId, identity
+from mi_emotions.models.model_id import ModelId, id_of
 
 FORMAT_VERSION = 2
 NEUTRAL_REACH = 1.5
@@ -69,13 +69,29 @@ class Axes:
     def failed(self) -> list[bool]:
         return [r is not None and r < MIN_HELD_OUT_R for r in self.held_out_r]
 
+    @property
+    def failures(self) -> dict[str, str]:
+        """For each axis that failed its held-out test, the beginning of a sentence that says so."""
+        whose = "" if self.site.readout == "cued" else "tokens' "
+        return {
+            label: f"The {whose}{label} axis rated held-out emotions at only r = {r:.2f}, under {MIN_HELD_OUT_R}"
+            for label, r, failed in zip(self.labels, self.held_out_r, self.failed, strict=True)
+            if failed
+        }
+
+    def require_passed(self, use: str, labels: Collection[str] | None = None) -> None:
+        """Refuse to let these axes, or both, be put to this `use` if one failed its held-out test."""
+        for label, failure in self.failures.items():
+            if labels is None or label in labels:
+                raise InputError(f"{failure}, so it cannot {use}. Pass --unchecked to use it all the same.")
+
     def __repr__(self) -> str:
         site = self.site
         return f"Axes({' and '.join(self.labels)}, {site.readout} readout, layer {site.layer} of {site.model.name})"
 
     def on(self, model: Any) -> "Axes":
         """The same axes, for another checkpoint of the same shape."""
-        return replace(self, site=replace(self.site, model=identity(model).taking(self.site.model)))
+        return replace(self, site=replace(self.site, model=id_of(model).taking(self.site.model)))
 
     def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.directions.T
@@ -189,7 +205,8 @@ def load_axes(path: str | Path) -> dict[str, Axes]:
             raise InputError(f"{path.name} does not hold axes that this release can read.")
         for name in sorted(metadata):
             about = json.loads(metadata[name])
-            site = Site(ModelId(**about["model"]), about["layer"], about["readout"], about["question"], about["cue"])
+            model = ModelId.from_stored(about["model"])
+            site = Site(model, about["layer"], about["readout"], about["question"], about["cue"])
             tensors = {
                 part: file.get_tensor(f"{name}.{part}").clone() for part in TENSORS if f"{name}.{part}" in stored
             }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,17 +74,18 @@ class Readouts:
 
 @unchanging()
 def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -> Readouts:
-    def compute(shard: Sequence[Prompt]) -> Tensors:
-        pooled = pool(model, shard, range(model.n_layers))._asdict()
-        return {f"{name}.{layer}": x[:, layer] for name, x in pooled.items() for layer in range(model.n_layers)}
+    """Both readouts of each prompt at every layer, computed once."""
+    return Readouts(store.shards("readouts", partial(_every_layer, model), chunks(prompts, SHARD_PROMPTS), label))
 
-    return Readouts(store.map("readouts", model.key(), chunks(prompts, SHARD_PROMPTS), compute, label))
+
+def _every_layer(model: Model, prompts: Sequence[Prompt]) -> Tensors:
+    layers = range(model.n_layers)
+    pooled = pool(model, prompts, layers)._asdict()
+    return {f"{name}.{layer}": x[:, layer] for name, x in pooled.items() for layer in layers}
 
 
 def require_fitting(model: Model, axes: Axes) -> None:
-    model.id.require_same(
-        expect(axes, Axes, "axes", "a pair of Axes, such as plane.axes").site.model, "This pair of axes"
-    )
+    model.require_own(expect(axes, Axes, "axes", "a pair of Axes, such as plane.axes").site.model, "This pair of axes")
 
 
 @unchanging()

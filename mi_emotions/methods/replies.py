@@ -1,6 +1,7 @@
 """Generate through the store, so that an interrupted run goes on from its last whole batch."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -15,10 +16,12 @@ NO_TOKEN = -1
 def stored_replies(
     model: Model, requests: Sequence[Request], max_tokens: int, temperature: float, store: Store, label: str
 ) -> list[list[int]]:
-    def compute(batch: Sequence[Request]) -> Tensors:
-        replies = model.replies(batch, max_tokens, temperature)
-        return {"tokens": torch.tensor([reply + [NO_TOKEN] * (max_tokens - len(reply)) for reply in replies])}
-
-    key = model.key(), max_tokens, temperature
-    shards = store.map("replies", key, even_chunks(requests, MAX_BATCH), compute, label)
+    """The token ids of each request's reply."""
+    generate = partial(_padded_replies, model, max_tokens, temperature)
+    shards = store.shards("replies", generate, even_chunks(requests, MAX_BATCH), label)
     return [row[row != NO_TOKEN].tolist() for shard in shards for row in read_tensor(shard, "tokens")]
+
+
+def _padded_replies(model: Model, max_tokens: int, temperature: float, requests: Sequence[Request]) -> Tensors:
+    replies = model.replies(requests, max_tokens, temperature)
+    return {"tokens": torch.tensor([reply + [NO_TOKEN] * (max_tokens - len(reply)) for reply in replies])}

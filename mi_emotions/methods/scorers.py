@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,16 @@ import torch
 from jaxtyping import Float
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from mi_emotions.data.builtin import FOLDER
 from mi_emotions.errors import InputError
 from mi_emotions.models import hardware
 from mi_emotions.models.plain import batches_by_length
 from mi_emotions.models.sources import locate
+from mi_emotions.models.tokenizing import require_vocabulary
 from mi_emotions.models.unchanging import unchanging
-from mi_emotions.store import Store, even_chunks, gather
+from mi_emotions.store import Store, Tensors, even_chunks, gather
 
 SHARD_TEXTS = 128
 ENCODER, ENCODER_LAYERS = "sentence-transformers/all-mpnet-base-v2", (4, 6, 8, 10, 12)
@@ -55,15 +57,21 @@ class Scorer(ABC):
     def __init__(self, name: str, *settings: object) -> None:
         self.source, self.settings, self._loaded = locate(name), settings, dict[torch.device, Any]()
 
+    def identity_parts(self) -> list[Any]:
+        """Whether the network has been loaded yet decides nothing."""
+        return [self.source.revision, self.settings]
+
     @abstractmethod
     def _run(self, network: Any, batch: Any) -> Float[Tensor, "text ..."]: ...
 
-    def _each(
-        self, texts: Sequence[str], device: torch.device, loader: Any, second: str | None = None
-    ) -> Float[Tensor, "text ..."]:
+    def _judge(
+        self, device: torch.device, dtype: torch.dtype, loader: Any, second: str | None, texts: Sequence[str]
+    ) -> Tensors:
+        """What the network makes of each text, which is followed by the text `second` if there is one."""
         if device not in self._loaded:
-            network = self.source.pretrained(loader, dtype=_dtype(device), use_safetensors=True)
-            self._loaded[device] = self.source.tokenizer(), hardware.with_fast_linears(network.to(device)).eval()
+            network = self.source.pretrained(loader, dtype=dtype, use_safetensors=True)
+            tokenizer = require_vocabulary(self.source.pretrained(AutoTokenizer), self.source)
+            self._loaded[device] = tokenizer, hardware.with_fast_linears(network.to(device)).eval()
         tokenizer, network = self._loaded[device]
         room, seconds = min(tokenizer.model_max_length, 512), [second] * len(texts) if second else None
         encoded = tokenizer(list(texts), seconds, truncation="only_first", max_length=room, split_special_tokens=True)
@@ -74,19 +82,15 @@ class Scorer(ABC):
             )
             with torch.no_grad():
                 found |= zip(rows, self._run(network, batch.to(device)).float().cpu(), strict=True)
-        return torch.stack([found[row] for row in range(len(texts))])
+        return {"x": torch.stack([found[row] for row in range(len(texts))])}
 
     @unchanging()
-    def _stored(self, texts: Sequence[str], store: Store, device: torch.device, *how: Any) -> Float[Tensor, "text ..."]:
+    def _stored(
+        self, texts: Sequence[str], store: Store, device: torch.device, loader: Any, second: str | None = None
+    ) -> Float[Tensor, "text ..."]:
         place = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-        key = self.source.revision, type(self).__name__, self.settings, str(_dtype(device))
-        shards = store.map(
-            "judged",
-            key,
-            even_chunks(list(place), SHARD_TEXTS),
-            lambda shard: {"x": self._each(shard, device, *how)},
-            "Judging",
-        )
+        judge = partial(self._judge, device, _dtype(device), loader, second)
+        shards = store.shards("judged", judge, even_chunks(list(place), SHARD_TEXTS), "Judging")
         return gather(shards, "x")[[place[text] for text in texts]]
 
 

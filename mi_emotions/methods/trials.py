@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -163,14 +164,9 @@ class Lab:
 
     def _perplexity(self, replies: Sequence[Prompt]) -> dict[Prompt, float]:
         """Of each reply after its prompt, under the unsteered model. NaN for an empty one."""
-
-        def compute(shard: Sequence[Prompt]) -> Tensors:
-            return {"loss": torch.stack([losses.mean() for losses in self.model.losses(shard)])}
-
         ordered = sorted(set(replies), key=lambda reply: reply.ids)
-        shards = self.store.map(
-            "perplexity", self.model.key(), even_chunks(ordered, MAX_BATCH), compute, "Measuring perplexity"
-        )
+        jobs = even_chunks(ordered, MAX_BATCH)
+        shards = self.store.shards("perplexity", partial(_mean_losses, self.model), jobs, "Measuring perplexity")
         return dict(zip(ordered, gather(shards, "loss").double().exp().tolist(), strict=True))
 
 
@@ -198,12 +194,6 @@ class ChoiceLab(Lab):
         return self.model.chat.transcript([*messages, Message("assistant", self.ANSWER)])
 
     def measure(self, trials: Sequence[Trial], label: str) -> pd.DataFrame:
-        def letters(logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row 2"]:
-            return torch.stack([logits[:, ids].logsumexp(-1) for ids in self.letters], -1) - logits.logsumexp(-1, True)
-
-        def compute(batch: Sequence[Request]) -> Tensors:
-            return {"letters": self.model.next_scores(batch, Metric(letters))}
-
         keys = {(t.seed, t.request) for t in trials}
         prompts = {(*key, way): self._offered(*key, self.options[key[0]][::way]) for key in keys for way in (1, -1)}
         order = sorted(range(len(trials)), key=lambda at: trials[at].seed)  # so that a batch has few prompts to compute
@@ -212,7 +202,8 @@ class ChoiceLab(Lab):
             for t in (trials[at] for at in order)
             for way in (1, -1)
         ]
-        shards = self.store.map("choices", self.model.key(), even_chunks(requests, MAX_BATCH), compute, label)
+        read_letters = partial(_letter_log_probs, self.model, self.letters)
+        shards = self.store.shards("choices", read_letters, even_chunks(requests, MAX_BATCH), label)
         found = gather(shards, "letters").double().numpy().reshape(-1, 2, 2)[np.argsort(order)]
         odds = found[..., 0] - found[..., 1]
         return pd.DataFrame(
@@ -227,3 +218,16 @@ class ChoiceLab(Lab):
                 "first_option_bias": odds.mean(1),
             }
         )
+
+
+def _mean_losses(model: Model, replies: Sequence[Prompt]) -> Tensors:
+    return {"loss": torch.stack([losses.mean() for losses in model.losses(replies)])}
+
+
+def _letter_log_probs(model: Model, letters: Sequence[list[int]], requests: Sequence[Request]) -> Tensors:
+    """The log-probability that each reply goes on with each letter, in any of its spellings."""
+
+    def log_probs(logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row letter"]:
+        return torch.stack([logits[:, ids].logsumexp(-1) for ids in letters], -1) - logits.logsumexp(-1, True)
+
+    return {"letters": model.next_scores(requests, Metric(log_probs))}

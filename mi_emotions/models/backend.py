@@ -25,6 +25,12 @@ class Metric:
     function: Callable[[Float[Tensor, "row column"]], Float[Tensor, "row ..."]]
     tokens: tuple[int, ...] | None = None
 
+    def __call__(self, logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "..."]:
+        """The score of logits over the whole vocabulary."""
+        rows = logits.reshape(-1, logits.shape[-1])
+        scores = self.function(rows if self.tokens is None else rows[:, list(self.tokens)])
+        return scores.reshape(logits.shape[:-1] + scores.shape[1:])
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Branch:

@@ -3,12 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
 from mi_emotions.data.conversations import Conversation, Message, is_conversation, messages_of
 from mi_emotions.errors import InputError, expect
+from mi_emotions.files import digest
 from mi_emotions.models.template import Span, Template
 
 QUOTED = 150
@@ -77,6 +79,13 @@ class Chat:
             or token.content.startswith(("<|", "<think", "</think"))
             or (token.content[0] == "<" and token.content in self.template.source)
         }
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the tokenizer and the chat template."""
+        return digest(
+            self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.special_tokens_map, self.template.source
+        )
 
     def prompt(self, text: str | Conversation, system: str | None = None, question: str = "", cue: str = "") -> Prompt:
         """`text`, then `question`, in a user's turn, and a reply that begins with `cue`. Or a whole conversation."""

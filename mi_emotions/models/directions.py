@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mi_emotions.errors import InputError, expect
 from mi_emotions.files import write_atomically
-from mi_emotions.models.identity import ModelId, identity
+from mi_emotions.models.model_id import ModelId, id_of
 
 
 def hook_name(layer: int) -> str:
@@ -44,11 +44,11 @@ class Direction:
         length = float(expect(step, Tensor, "step", "a tensor").detach().float().norm())
         if not 0 < length < float("inf"):
             raise InputError(f"The direction {name} has length {length}, so it points nowhere.")
-        return cls(name, step.detach().float().cpu() / length, layer, length, identity(model))
+        return cls(name, step.detach().float().cpu() / length, layer, length, id_of(model))
 
     def on(self, model: Any) -> "Direction":
         """The same direction, for another checkpoint of the same shape."""
-        return replace(self, model=identity(model).taking(self.model))
+        return replace(self, model=id_of(model).taking(self.model))
 
     @property
     def step(self) -> Float[Tensor, " d_model"]:
@@ -85,13 +85,7 @@ class Direction:
     @classmethod
     def load(cls, path: str | Path, layer: int | None = None) -> "Direction":
         """From `save` or `export`. `layer` picks one of a file that steers several."""
-        try:
-            with safe_open(Path(path).expanduser(), "pt") as file:
-                about = file.metadata()
-                steps = {int(site.split(".")[1]): file.get_tensor(site).clone() for site in file.keys()}  # noqa: SIM118
-            name, model = about["name"], ModelId(**json.loads(about["model"]))
-        except (OSError, SafetensorError, KeyError, IndexError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is missing, or holds no direction.") from error
+        name, model, steps = _read_directions(Path(path).expanduser())
         if (layer := min(steps) if layer is None and len(steps) == 1 else layer) is None or layer not in steps:
             raise InputError(f"{path} steers the layers {sorted(steps)}: pick one with `layer`.")
         return cls.along(name, steps[layer], layer, model)
@@ -108,12 +102,28 @@ def save_directions(directions: Sequence[Direction], path: Path) -> None:
         "name": ", ".join(dict.fromkeys(one.name for one in directions)),
         "model": json.dumps(asdict(directions[0].model)),
     }
-    if path.suffix != ".safetensors" or (path.exists() and b'"name":' not in _head(path)):
+    if path.suffix != ".safetensors" or (path.exists() and not _holds_directions(path)):
         raise InputError(f"{path.name} must end in .safetensors, and may replace only another direction.")
     steps = {hook_name(layer): step for layer, step in steps_by_layer(directions).items()}
     write_atomically(path, safetensors.torch.save(steps, about))
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(4096)
+def _holds_directions(path: Path) -> bool:
+    try:
+        _read_directions(path)
+    except InputError:
+        return False
+    return True
+
+
+def _read_directions(path: Path) -> tuple[str, ModelId, dict[int, Float[Tensor, " d_model"]]]:
+    """The name, the model and each layer's step, from a file that `save_directions` wrote and from no other."""
+    try:
+        with safe_open(path, "pt") as file:
+            about = file.metadata()
+            name = about["name"]
+            model = ModelId.from_stored(json.loads(about["model"]))
+            layers = {hook_name(layer): layer for layer in range(model.n_layers)}
+            return name, model, {layers[site]: file.get_tensor(site).clone() for site in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is missing, or holds no direction.") from error

@@ -45,6 +45,13 @@ class Edit:
         return spans + reply
 
 
+def require_reached(edits: Sequence[Edit], length: int) -> None:
+    """Refuse a range of positions that begins after the last of `length` tokens, and so would steer nothing."""
+    for edit in edits:
+        if isinstance(edit.where, tuple) and edit.where[0] >= length > 0:
+            raise InputError(f"`where` is {edit.where}, but the last position here is {length - 1}.")
+
+
 class Steering:
     """The edits of every row of a batch, applied in order with no loop over rows."""
 

@@ -10,11 +10,12 @@ from accelerate import init_empty_weights
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from mi_emotions.errors import InputError, first_line
-from mi_emotions.models import hardware, lens
+from mi_emotions.models import adapters, hardware, lens
 from mi_emotions.models.agreement import relative_error, tolerance
 from mi_emotions.models.aliases import DEFAULT_MODEL, location, public_name
 from mi_emotions.models.model import Model
 from mi_emotions.models.sources import Source, locate
+from mi_emotions.models.tokenizing import load_tokenizer
 from mi_emotions.store import rank
 
 AnyModel = Model | str | os.PathLike[str] | torch.nn.Module
@@ -56,7 +57,7 @@ def load(
         name = model.name_or_path or ""
         if tokenizer is None and not name:
             raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
-        tokenizer = locate(name).tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
+        tokenizer = load_tokenizer(locate(name)) if tokenizer is None else copy.deepcopy(tokenizer)
         wrapped = _wrap(lens.sharing_weights(model), tokenizer, location(name) or type(model).__name__, None)
         wrapped.follow(model)
         return _bridged(wrapped)
@@ -71,17 +72,15 @@ def _from_lens(model: Any, tokenizer: Any) -> Model:
     words = copy.deepcopy(model.tokenizer if tokenizer is None else tokenizer)
     if tokenizer is None and words.name_or_path:  # TransformerLens makes a tokenizer add a BOS that it never had
         with suppress(InputError):
-            original = locate(words.name_or_path).tokenizer()
+            original = load_tokenizer(locate(words.name_or_path))
             words.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
     return Model(model, lens.unbridged(model), words, location(model.cfg.tokenizer_name or model.cfg.model_name), None)
 
 
 def _adapted(model: Any) -> Any:
     """A `PeftModel` puts its adapters inside the transformers model, unless they are learned prompts."""
-    if any(config.is_prompt_learning for config in model.peft_config.values()):
-        raise InputError(
-            "This adapter is a learned prompt or prefix. Only adapters of weights, such as LoRA, can be run."
-        )
+    for config in model.peft_config.values():
+        adapters.require_adapter_of_weights(config)
     return model.get_base_model()
 
 
@@ -107,36 +106,48 @@ def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, 
         is_native = source.config().dtype == torch.bfloat16 and hardware.has_bfloat16(place)
         is_wanted = precise or not is_native
         chosen = torch.float32 if is_wanted and _fits_in_float32(source, device) else torch.bfloat16
-    words = source.tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
+    words = load_tokenizer(source) if tokenizer is None else copy.deepcopy(tokenizer)
     is_spread = len(_devices(device)) > 1 and _bytes(source, chosen) > hardware.free_memory(place)
-    network, report = (source.base or source).pretrained(
-        _loader(source),
-        dtype=chosen,
-        device_map="auto" if is_spread else place,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:
-        raise InputError(f"{source.name} has no weights for {min(report['missing_keys'])}, so they would be random.")
-    if source.base:
-        from peft import PeftModel  # slow to import, and most runs have no adapter
-
-        network = _adapted(PeftModel.from_pretrained(network, source.folder))
-    _require_runnable(network, source.name)
-    model = _wrap(network, words, source.location, source.revision)
+    network = _read_network(source, words, chosen, "auto" if is_spread else place)
+    model = _wrap(network, words, source.location, source.revision if tokenizer is None else None)
     model.asked_dtype = dtype
+    model.loaded_weights = model.weights_digest()
     if dtype == "auto" and chosen != torch.float32:
-        as_loaded = model.key()
 
         def reload() -> Model | None:
-            is_possible = model.key() == as_loaded and _fits_in_float32(source, device)
+            is_possible = not model.is_edited and _fits_in_float32(source, device)
             return load_source(source, device, "float32", tokenizer) if is_possible else None
 
         model.reload_in_float32 = reload
     return model
 
 
+def _read_network(source: Source, tokenizer: Any, dtype: torch.dtype, device_map: str | torch.device) -> Any:
+    """The transformers model in the source's files. An adapter is applied to the class that it was trained on."""
+    adapter = adapters.read_adapter(source) if source.base else {}
+    is_on_wrapper = adapters.is_multimodal(adapter) and _is_multimodal(source)
+    network, report = (source.base or source).pretrained(
+        AutoModelForImageTextToText if is_on_wrapper else _loader(source),
+        dtype=dtype,
+        device_map=device_map,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise InputError(f"{source.name} has no weights for {min(report['missing_keys'])}, so they would be random.")
+    _require_runnable(network, source.name)
+    if not adapter:
+        return network
+    trained_on = network if is_on_wrapper else _language_model(network, source.location)
+    return adapters.apply_adapter(trained_on, source, adapter, tokenizer)
+
+
 def _wrap(network: Any, tokenizer: Any, name: str, revision: str | None) -> Model:
+    return Model(None, _language_model(network, name), tokenizer, name, revision)
+
+
+def _language_model(network: Any, name: str) -> Any:
+    """The network itself, or the text tower of a multimodal one, once that is seen to give the same logits."""
     if network.get_output_embeddings() is None or network.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
     try:
@@ -151,7 +162,7 @@ def _wrap(network: Any, tokenizer: Any, name: str, revision: str | None) -> Mode
         raise InputError(
             f"The language model inside {public_name(name)} answers otherwise alone, so it cannot be read."
         )
-    return Model(None, tower, tokenizer, name, revision)
+    return tower
 
 
 def _bridged(model: Model) -> Model:
@@ -160,9 +171,13 @@ def _bridged(model: Model) -> Model:
     return model
 
 
-def _loader(source: Source) -> Any:
+def _is_multimodal(source: Source) -> bool:
     config = source.config()
-    is_wrapper = config.get_text_config() is not config and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return config.get_text_config() is not config
+
+
+def _loader(source: Source) -> Any:
+    is_wrapper = _is_multimodal(source) and type(source.config()) not in MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
 from itertools import takewhile
 from math import isfinite
 from numbers import Integral, Real
 from types import MappingProxyType
-from typing import get_args
+from typing import Any, get_args
+from uuid import uuid4
 
 import torch
 from jaxtyping import Float
@@ -22,7 +22,7 @@ from mi_emotions.models import patching
 from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Read, Recall, Trace
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.edits import Edit, Steering, Unit, Way, Where
+from mi_emotions.models.edits import Edit, Steering, Unit, Way, Where, require_reached
 from mi_emotions.models.generation import Request, generate_tokens, start, stream_tokens
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
@@ -50,6 +50,14 @@ class Model(Network):
     Each text goes into a user's turn, after the `system` message if one is given. A conversation, which is a list
     of messages with a `role` and a `content`, goes wherever a text does. If its last message is the assistant's, that
     is the beginning of the reply."""
+
+    _ordinary: tuple[Any, Tensor] | None = None
+    """The state in which `ordinary_tokens` were last computed, and those tokens."""
+
+    def identity_parts(self) -> list[Any]:
+        """All that decides what it computes now. Nothing says what a user's hook does, so then no work is reused."""
+        hooks = uuid4().hex if self.is_hooked() else None
+        return [self.key(), self.chat.digest, self.stops, self.edits, hooks]
 
     @property
     def edits(self) -> tuple[Edit, ...]:
@@ -118,7 +126,9 @@ class Model(Network):
             >>> last_token = model.cache(["Hello."], layers=[13])[13][0][-1]
         """
         layers = self._layers(layers)
-        traces = {i: trace.residuals.float().cpu() for i, trace in self.trace(self.prompts(prompts, system), layers)}
+        given = self.prompts(prompts, system)
+        require_reached(self.edits, max((len(prompt.ids) for prompt in given), default=0))
+        traces = {i: trace.residuals.float().cpu() for i, trace in self.trace(given, layers)}
         return {layer: [traces[i][at] for i in range(len(traces))] for at, layer in enumerate(layers)}
 
     @unchanging()
@@ -147,8 +157,7 @@ class Model(Network):
         requests, metric, scores = self.ready(requests, 1, 0), _as_metric(metric), []
         for batch in even_chunks(requests, self.batch_size(max(len(request.prompt.ids) for request in requests))):
             decode, tokens = start(self.backend, batch, 1)
-            logits = decode(tokens)
-            scores.append(metric.function(logits if metric.tokens is None else logits[:, metric.tokens]).cpu())
+            scores.append(metric(decode(tokens)).cpu())
         return torch.cat(scores)
 
     def run(self, groups: Sequence[Sequence[Branch]], metric: Score) -> Float[Tensor, "branch ..."]:
@@ -183,12 +192,13 @@ class Model(Network):
         if positions not in get_args(Positions):
             raise InputError(f"positions is {positions!r}; it must be 'last', 'each' or 'all'.")
         if not self.is_altered and self.unrecovered > 2 * self.tolerance:
-            raise CheckError(f"Check 'full recovery' failed on {self.id.name}: {LEAK.format(self.unrecovered)}.")
+            raise CheckError(f"Check 'full recovery' failed on {self.name}: {LEAK.format(self.unrecovered)}.")
         pairs = [(donor.ids, run.ids) for donor, run in zip(donors, runs, strict=True)]
         return patching.sweep(
             self._scoring_backend([*donors, *runs]), pairs, self._layers(layers), _as_metric(metric), positions
         )
 
+    @unchanging()
     def mean_difference(self, these: Texts, those: Texts, layer: int, system: str | None = None) -> Direction:
         """From the mean last token of `those` to that of `these`. Strength 1 adds the whole difference.
 
@@ -229,6 +239,7 @@ class Model(Network):
         """
         return self._editing(self.pushing(direction, strength, way=way, where=where, unit=unit, layers=layers))
 
+    @unchanging()
     def pushing(
         self,
         direction: Direction,
@@ -254,6 +265,8 @@ class Model(Network):
                     f"`{name}` is {given!r}, but must be one of "
                     f"{', '.join(get_args(known))}{' or a pair of positions' * (name == 'where')}."
                 )
+        if isinstance(where, tuple) and where[0] >= where[1]:
+            raise InputError(f"`where` is {where}, which holds no position: the start must be less than the stop.")
         edit, edits = (
             self.fitting(Edit(direction, strength, only_lowers=way == "cap", keeps_norm=way == "rotate", where=where)),
             [],
@@ -264,6 +277,8 @@ class Model(Network):
             )
             centre = self.ablation(moved, 1).centre if way in ("set", "cap") else 0
             edits.append(replace(edit, direction=moved, ablation=float(way in ("set", "cap")), centre=centre))
+        if not edits:
+            raise InputError("`layers` is empty, so nothing would be steered.")
         return tuple(edits)
 
     def ablate(self, direction: Direction, fraction: float = 1.0) -> AbstractContextManager[None]:
@@ -278,12 +293,11 @@ class Model(Network):
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         edit = self.fitting(Edit(direction, ablation=fraction))
-        self.refresh()
         return replace(edit, centre=float(self.ordinary_tokens[direction.layer].mean(0) @ direction.vector))
 
     def fitting(self, edit: Edit) -> Edit:
         direction = expect(edit.direction, Direction, "direction", "a Direction, such as axes.valence")
-        self.id.require_same(direction.model, f"The direction {direction.name!r}")
+        self.require_own(direction.model, f"The direction {direction.name!r}")
         self.require_layer(direction.layer)
         if direction.vector.shape != (self.d_model,):
             raise InputError(f"The direction has shape {tuple(direction.vector.shape)}, unlike {self.id}.")
@@ -301,13 +315,24 @@ class Model(Network):
         finally:
             _EDITS.set(before)
 
+    def unsteered(self) -> AbstractContextManager[None]:
+        """Inside the block, no `steer` or `ablate` block around it acts."""
+        return self._editing(None)
+
     def ordinary_norm(self, layer: int) -> float:
         return float(self.ordinary_tokens[layer].norm(dim=-1).mean())
 
-    @cached_property
+    @property
+    @unchanging()
     def ordinary_tokens(self) -> Float[Tensor, "layer token d_model"]:
-        """The last prompt token and the greedy replies to a few everyday prompts."""
-        with self._editing(None):
+        """The last prompt token and the greedy replies to a few everyday prompts, on the model as it now is."""
+        state = self.key(), self.user_hooks()
+        if self._ordinary is None or self._ordinary[0] != state:
+            self._ordinary = state, self._read_ordinary_tokens()
+        return self._ordinary[1]
+
+    def _read_ordinary_tokens(self) -> Float[Tensor, "layer token d_model"]:
+        with self.unsteered():
             prompts = self.prompts(ORDINARY_PROMPTS)
             replies = self.replies([Request(prompt) for prompt in prompts], 32, temperature=0)
             texts = [prompt.followed_by(reply) for prompt, reply in zip(prompts, replies, strict=True)]
@@ -369,7 +394,10 @@ class Model(Network):
             raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
         for request in requests:
             self.chat.require_room(len(request.prompt.ids) + max_new_tokens, "A reply")
-        return [replace(request, edits=(*self.edits, *request.edits)) for request in requests]
+        requests = [replace(request, edits=(*self.edits, *request.edits)) for request in requests]
+        longest = max((len(request.prompt.ids) for request in requests), default=0)
+        require_reached([edit for request in requests for edit in request.edits], longest + max_new_tokens - 1)
+        return requests
 
 
 def _as_metric(metric: Score) -> Metric:

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -10,16 +12,17 @@ import torch
 from torch import Tensor
 
 from mi_emotions.errors import expect, first_line
-from mi_emotions.files import digest, tensor_digest
-from mi_emotions.models import hardware, lens
+from mi_emotions.files import digest
+from mi_emotions.models import hardware, hashing, lens
 from mi_emotions.models.agreement import disagreement, tolerance, unrecovered
 from mi_emotions.models.aliases import public_name
 from mi_emotions.models.attention import Unsupported
 from mi_emotions.models.backend import Backend
 from mi_emotions.models.chat import Chat
 from mi_emotions.models.fast import Fast
-from mi_emotions.models.identity import ModelId, require_layer
+from mi_emotions.models.model_id import ModelId, require_layer
 from mi_emotions.models.plain import Plain
+from mi_emotions.models.tokenizing import require_faithful
 from mi_emotions.models.unchanging import kept
 
 MAX_BATCH = 128
@@ -38,6 +41,8 @@ class Network:
         self.network: Any | None = network
         """The same weights as a plain transformers model, where there is one."""
         self.location = location
+        self.name = public_name(location)
+        require_faithful(tokenizer, self.name)
         config = network.config if hooked is None else None
         sizes = [getattr(config, name, 0) for name in ("num_hidden_layers", "hidden_size", "max_position_embeddings")]
         sizes = sizes if all(sizes) else [self.lens.cfg.n_layers, self.lens.cfg.d_model, self.lens.cfg.n_ctx]
@@ -49,24 +54,32 @@ class Network:
         self.checked = False
         self.known_to_pack = False
         """Whether the packed path has agreed with the plain one before, on these weights and libraries."""
+        self.why_not_packed = ""
+        self.chat.max_tokens = min(self.chat.max_tokens, self._longest_prompt())
+        self.loaded_weights: str | None = None
+        """For a model that was read from files, its `weights_digest` at that time."""
+        self._revision = revision
+        self._ids: dict[str, ModelId] = {}
+        """Each identity that it has had, by its `weights_digest`."""
         self._followed: Any = None
         self._followed_state: tuple[list[Any], ...] = ([],)
-        self.why_not_packed = "it is no transformers model"
-        samples = (weight.flatten()[:: max(1, weight.numel() // 1024)] for weight in self._weights())
-        fingerprint = digest(sorted({tensor_digest(sample.bfloat16()) for sample in samples}))
-        self.chat.max_tokens = min(self.chat.max_tokens, self._longest_prompt())
-        self.id = ModelId(public_name(location), revision, fingerprint, self.d_model, self.n_layers)
+        if hooked is None:
+            self.follow(network)
 
     def __repr__(self) -> str:
-        return f"Model({self.id.name}, {self.n_layers} layers, width {self.d_model}, {self.dtype}, {self.device})"
+        return f"Model({self.name}, {self.n_layers} layers, width {self.d_model}, {self.dtype}, {self.device})"
 
     @cached_property
     def lens(self) -> Any:
         """The `TransformerBridge` or `HookedTransformer`. While it has hooks of yours, every run goes through it."""
-        return lens.bridge(self.network, public_name(self.location))
+        return lens.bridge(self.network, self.name)
+
+    @property
+    def _module(self) -> torch.nn.Module:
+        return self.lens if self.network is None else self.network
 
     def _weights(self) -> Iterator[Tensor]:
-        return (self.lens if self.network is None else self.network).parameters()
+        return self._module.parameters()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -81,42 +94,74 @@ class Network:
         room, per_token = hardware.total_memory(self.device) / 4, 4 * self.n_layers * self.d_model
         return max(1024 * int(((per_token**2 + 64 * room) ** 0.5 - per_token) / 32 / 1024), 4096)
 
+    def follow(self, original: Any) -> None:
+        """We run copies of a transformers model, so they are made again when its hooks, modules or switches change."""
+        self._followed = original
+        self._followed_state = _state_of(original)
+
     def refresh(self) -> None:
-        if self._followed is not None and (state := _state_of(self._followed)) != self._followed_state:
-            self._followed_state, self.network = state, lens.text_tower(lens.sharing_weights(self._followed))
-            self.checked = self.known_to_pack = False
-            kept().pop(self, None)
-            for name in ("lens", "fast", "unrecovered", "ordinary_tokens"):
-                vars(self).pop(name, None)
+        """Catch up with the model that is followed. Nobody can change it while its weights are `unchanging`."""
+        if self._followed is None or self in kept():
+            return
+        state = _state_of(self._followed)
+        if state == self._followed_state:
+            return
+        self._followed_state = state
+        if self._followed is not self.network:
+            self.network = lens.text_tower(lens.sharing_weights(self._followed))
+        self.checked = self.known_to_pack = False
+        for name in ("lens", "fast", "unrecovered"):
+            vars(self).pop(name, None)
+
+    def user_hooks(self) -> list[Any]:
+        """The hooks that the user has put on the model or on its lens."""
+        self.refresh()
+        on_lens = lens.user_hooks(self.lens) if "lens" in vars(self) else []
+        return [*self._followed_state[0], *on_lens]
 
     def is_hooked(self) -> bool:
-        self.refresh()
-        return bool(self._followed_state[0] or ("lens" in vars(self) and lens.user_hooks(self.lens)))
+        return bool(self.user_hooks())
 
-    def follow(self, original: Any) -> None:
-        """We run a copy of a user's transformers model, so it is made again when their hooks, modules or switches
-        change."""
-        self._followed, self._followed_state = original, _state_of(original)
-
-    def key(self) -> str:
-        """A hash of all that decides the activations of given token ids. It reads every weight, but only once
-        while they are `unchanging`."""
+    def weights_digest(self) -> str:
+        """A hash of the weights, config and switches as they are now. It reads every weight, but only once while they
+        are `unchanging`."""
         self.refresh()
-        if self not in (known := kept()):
+        known = kept()
+        if self not in known:
             known[self] = self._hash()
         return known[self]
 
     def _hash(self) -> str:
         config = self.lens.cfg.to_dict() if self.network is None else self.network.config.to_dict()
         settings = {name: str(value) for name, value in config.items() if name != "_name_or_path"}
-        weights = [tensor_digest(weight) for weight in self._weights()]
-        unusual = [
-            *(lens.switches(self.network) if self.network else ()),
-            *["rounded"] * hardware.rounds_float32(self.device),
-        ]
-        return digest(
-            weights, sorted(settings.items()), str(self.dtype), self.device.type, sorted(self.stops), *unusual
-        )
+        tensors = [hashing.exact_digest(tensor) for tensor in chain(self._weights(), self._module.buffers())]
+        switches = lens.switches(self.network) if self.network else []
+        return digest(tensors, sorted(settings.items()), switches)
+
+    def key(self) -> str:
+        """A hash of all that decides the activations of given token ids."""
+        return digest(self.weights_digest(), self.device.type, hardware.rounds_float32(self.device))
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it was read from files, and its weights have been changed since."""
+        return self.loaded_weights is not None and self.loaded_weights != self.weights_digest()
+
+    @property
+    def id(self) -> ModelId:
+        """Which weights these are now. Once they are edited, they no longer have their files' revision."""
+        weights = self.weights_digest()
+        if weights not in self._ids:
+            fingerprint = hashing.fingerprint(self._module)
+            sample = hashing.sample_fingerprint(self._weights())
+            self._ids[weights] = ModelId(self.name, None, fingerprint, self.d_model, self.n_layers, sample=sample)
+        return replace(self._ids[weights], revision=self._revision if weights == self.loaded_weights else None)
+
+    def require_own(self, owner: ModelId, what: str) -> None:
+        """Refuse a thing that was made on another model. One made on this model before an edit in place is its own."""
+        is_of_its_files = self._revision is not None and owner.revision == self._revision
+        if not is_of_its_files and not any(earlier.is_same(owner) for earlier in self._ids.values()):
+            self.id.require_same(owner, what)
 
     @property
     def tolerance(self) -> float:
@@ -129,25 +174,32 @@ class Network:
     @cached_property
     def fast(self) -> Fast | None:
         """The packed path, if this architecture runs on it and gives the plain path's answers."""
+        try:
+            return self._checked_fast()
+        except Unsupported as reason:
+            self.why_not_packed = str(reason)
+        if self.network is not None:
+            log.warning("%s runs on slower hook loops, because %s.", self.name, self.why_not_packed)
+        return None
+
+    def _checked_fast(self) -> Fast:
         if self.network is None:
-            return None
+            raise Unsupported("it is no transformers model")
         if self.known_to_pack:
             return Fast(lens.sharing_weights(self.network))
         plain = Plain(self.lens)
         try:
             fast = Fast(lens.sharing_weights(self.network))
             error = disagreement(fast, plain, self.chat, self.n_layers)
-            if error <= self.tolerance:
-                return fast
-            self.why_not_packed = f"packing changes its answers by {error:.1%}"
-        except Unsupported as reason:
-            self.why_not_packed = str(reason)
         except (TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError, ValueError) as failure:
             if hardware.is_out_of_memory(failure):
                 raise
-            self.why_not_packed = f"its blocks are not laid out as the packed path expects ({first_line(failure)})"
-        log.warning("%s runs on slower hook loops, because %s.", self.id.name, self.why_not_packed)
-        return None
+            raise Unsupported(
+                f"its blocks are not laid out as the packed path expects ({first_line(failure)})"
+            ) from None
+        if error > self.tolerance:
+            raise Unsupported(f"packing changes its answers by {error:.1%}")
+        return fast
 
     @property
     def backend(self) -> Backend:
@@ -155,7 +207,7 @@ class Network:
         return fast or Plain(self.lens)
 
     def require_layer(self, layer: int) -> int:
-        return require_layer(int(expect(layer, Integral, "layer", "a whole number")), self.n_layers, self.id.name)
+        return require_layer(int(expect(layer, Integral, "layer", "a whole number")), self.n_layers, self.name)
 
     def batch_size(self, length: int) -> int:
         """How many replies of this length, with their prompts, to generate at once."""
@@ -173,5 +225,5 @@ def _state_of(network: Any) -> tuple[list[Any], ...]:
     return (
         lens.user_hooks(network),
         lens.switches(network),
-        [*map(id, network.modules()), *map(id, network.parameters())],
+        [*map(id, chain(network.modules(), network.parameters(), network.buffers()))],
     )

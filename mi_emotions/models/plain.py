@@ -118,7 +118,7 @@ class Plain:
                     given = donors[branch.donor][branch.layer] if branch.donor else None
                     hooks = [(branch.layer, partial(_patch, branch, given))]
                 logits = self._last_logits(branch.ids, hooks)
-                scores.append(metric.function(logits if metric.tokens is None else logits[:, metric.tokens]))
+                scores.append(metric(logits))
         return torch.cat(scores).cpu()
 
     def _last_logits(self, ids: Ids, hooks: list[Hook]) -> Float[Tensor, "1 vocab"]:

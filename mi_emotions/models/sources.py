@@ -1,12 +1,13 @@
 """Find a model's files and its revision without loading its weights."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 
 from mi_emotions.errors import InputError, blaming, first_line
@@ -14,6 +15,7 @@ from mi_emotions.files import digest, file_digest
 from mi_emotions.models.aliases import ALIASES, GATED, full_name, location, public_name
 
 ADAPTER = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
 
@@ -37,16 +39,12 @@ class Source:
 
         return self.base.config() if self.base else self._read(AutoConfig, self.folder)
 
-    def tokenizer(self) -> Any:
-        """With its files missing, transformers makes an empty tokenizer that reads every word as unknown."""
-        from transformers import AutoTokenizer
-
-        if self.base and not (self.folder / "tokenizer_config.json").exists():
-            return self.base.tokenizer()
-        tokenizer = self.pretrained(AutoTokenizer)
-        if tokenizer.vocab_size < getattr(self.config().get_text_config(), "vocab_size", 0) / 100:
-            raise InputError(f"{self.name} has no tokenizer that fits it. Save the tokenizer beside the weights.")
-        return tokenizer
+    def file(self, name: str, may_download: bool = True) -> Path | None:
+        """One of the model's files, if it has it. The hub is asked only until it has answered once."""
+        if self.on_hub and may_download and try_to_load_from_cache(self.location, name, revision=self.revision) is None:
+            with suppress(OSError, EntryNotFoundError):
+                hf_hub_download(self.location, name, revision=self.revision)
+        return self.folder / name if (self.folder / name).exists() else None
 
     def pretrained(self, loader: Any, **options: Any) -> Any:
         """`loader.from_pretrained`, which asks the hub only while files are missing."""
@@ -92,16 +90,25 @@ def locate(model: str, revision: str | None = None) -> Source:
 
 
 def _base_of(folder: Path) -> Source | None:
-    if not (folder / ADAPTER).exists() or any(folder.glob("model*.safetensors")):
+    if not (folder / ADAPTER).exists():
         return None
-    if not (folder / "adapter_model.safetensors").exists():
-        raise InputError(f"{folder.name} has no adapter_model.safetensors. Pickled adapters are not read.")
+    if any(folder.glob("model*.safetensors")):
+        raise InputError(
+            f"{folder.name} holds both a whole model and an adapter, which may or may not be merged into it already. "
+            "Move the adapter's files to a folder of their own, and name the one that you mean."
+        )
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise InputError(f"{folder.name} has no {ADAPTER_WEIGHTS}. Pickled adapters are not read.")
     with blaming(f"The base model of the adapter {folder.name}"):
         try:
             about = json.loads((folder / ADAPTER).read_bytes())
         except ValueError as error:
             raise InputError(f"{ADAPTER} is damaged.") from error
-        return locate(about.get("base_model_name_or_path") or "", about.get("revision"))
+        if not (name := about.get("base_model_name_or_path")):
+            raise InputError(f"It is not named. Give it as base_model_name_or_path in {ADAPTER}.")
+        if (Path(name).expanduser() / ADAPTER).exists():
+            raise InputError("It is an adapter too. Merge that one into its own base first.")
+        return locate(name, about.get("revision"))
 
 
 def _why_not(name: str, error: Exception) -> str:

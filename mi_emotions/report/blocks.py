@@ -29,6 +29,14 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """A plot that was drawn earlier."""
+
+    caption: str
+    svg: str
+
+
+@dataclass(frozen=True)
 class Table:
     """Rows that are dicts, whose keys are the headings."""
 
@@ -55,7 +63,7 @@ class Fold:
     open: bool = False
 
 
-Block = str | Verdict | Plot | Table | View | Fold
+Block = str | Verdict | Plot | Drawn | Table | View | Fold
 Summary = Mapping[str, Sequence[Mapping[str, Any]]]
 """One model's rows for `compare`, by the caption of their table."""
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from mi_emotions.files import write_atomically
-from mi_emotions.report.blocks import Block, Fold, Plot, Section, View
+from mi_emotions.report.blocks import Block, Drawn, Fold, Plot, Section, View
 
 STAMP = "mi-emotions figure "
 TEMPLATES = Environment(
@@ -27,12 +27,14 @@ def _flat(blocks: Iterable[Block]) -> Iterator[Block]:
         yield from _flat(block.blocks) if isinstance(block, Fold) else [block]
 
 
-def _image(plot: Plot, section: Section) -> str:
+def _image(plot: Plot | Drawn, section: Section) -> str:
     """A section with a folder keeps its figures there, and draws only those that are missing, cut short or
     stamped by other code or for another result."""
     from mi_emotions.report import drawing  # opening a result needs no matplotlib
 
-    if section.folder is None:
+    if isinstance(plot, Drawn):
+        svg = plot.svg.encode()
+    elif section.folder is None:
         svg = drawing.render(plot.draw, ["svg"])["svg"]
     else:
         paths = {kind: section.folder / f"{plot.name}.{kind}" for kind in ("png", "svg")}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 from mi_emotions.report.blocks import Block, Section
 from mi_emotions.report.html import page
 

@@ -19,7 +19,7 @@ from mi_emotions.errors import InputError, expect, first_line
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.backend import Rows
 from mi_emotions.models.directions import Direction, hook_name
-from mi_emotions.models.identity import ModelId, identity
+from mi_emotions.models.model_id import ModelId, id_of
 from mi_emotions.store import Tensors
 
 FORMAT_VERSION = 1
@@ -45,9 +45,18 @@ class Dictionary:
         sae.load_state_dict(weights)
         return cls(sae.requires_grad_(False), model, layer)
 
+    def identity_parts(self) -> list[Any]:
+        """An SAE also keeps the norms of the last tokens that it saw, which decide nothing."""
+        return [self.sae.state_dict(), str(self.sae.cfg), self.layer]
+
     @property
     def d_sae(self) -> int:
         return self.sae.cfg.d_sae
+
+    @property
+    def scales_tokens(self) -> bool:
+        """Whether it scales each token by that token's own norm."""
+        return self.sae.cfg.normalize_activations in ("constant_norm_rescale", "layer_norm")
 
     def _input(self, h: Rows) -> Rows:
         """An SAE trained on TransformerLens's centred weights saw each token less its own mean."""
@@ -67,7 +76,7 @@ class Dictionary:
     def steps(self, indices: Sequence[int], at: Rows | None = None) -> Float[Tensor, "feature d_model"]:
         """What one unit of each feature adds to the reconstruction. An SAE that scales each token by its own norm
         needs some typical tokens to do that `at`."""
-        if at is None and self.sae.cfg.normalize_activations in ("constant_norm_rescale", "layer_norm"):
+        if at is None and self.scales_tokens:
             raise InputError("This SAE scales each token by its norm, so give some typical activations as `at`.")
         tokens = self._input(torch.ones(1, self.model.width) if at is None else at).to(self.sae.W_dec)
 
@@ -105,11 +114,11 @@ def load_sae(source: Any, model: ModelId, carry: bool = False) -> Dictionary:
         >>> feature = me.load_sae("saes/smollm2-360m", model.id).feature(7, activation=10)
     """
     expect(source, SAE | str | Path, "sae", "a folder, release:id or a SAELens SAE")
-    model = identity(model)
+    model = id_of(model)
     sae = source if isinstance(source, SAE) else _read(str(source))
     metadata, what = sae.cfg.metadata, "This SAE"
     if metadata.mi_emotions:
-        owner = ModelId(**metadata.mi_emotions["model"])
+        owner = ModelId.from_stored(metadata.mi_emotions["model"])
     else:
         is_ours = not metadata.model_name or _plain(metadata.model_name) == _plain(model.name)
         other = ModelId(metadata.model_name or "a model", None, "unknown", sae.cfg.d_in, model.n_layers)
@@ -142,13 +151,22 @@ def _read(source: str) -> Any:
         if folder.is_dir():
             found = [folder] if (folder / "cfg.json").exists() else [path.parent for path in folder.glob("*/cfg.json")]
             if len(found) == 1:
-                return SAE.load_from_disk(found[0])
+                return _without_paths(SAE.load_from_disk(found[0]))
         elif ":" in source:
             release, _, name = source.rpartition(":")
             return SAE.from_pretrained(release, name)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise InputError(f"Cannot load the SAE {source}: {first_line(error)}") from error
     raise InputError(f"{source} is neither a folder with one SAE's cfg.json nor of the form release:id.")
+
+
+def _without_paths(sae: Any) -> Any:
+    """An SAE of format 1 names its model by a whole path, which must not be saved again."""
+    metadata = sae.cfg.metadata
+    if metadata.mi_emotions:
+        owner = metadata.mi_emotions["model"]
+        metadata.model_name = owner["name"] = ModelId.from_stored(owner).name
+    return sae
 
 
 def _plain(name: str) -> str:

@@ -7,9 +7,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 
 from mi_emotions.errors import InputError, first_line
 from mi_emotions.models.aliases import public_name
-
-FOLDER_REVISION = 20
-"""The length of a folder's hash. A hub's commit is longer."""
+from mi_emotions.models.model_id import ModelId
 
 
 def publish(folder: Path, repo: str, public: bool = False) -> list[str]:
@@ -49,7 +47,6 @@ def _without_paths(file: Path, sites: list[Path]) -> Path | bytes:
     for site in sites:
         metadata = json.loads((site / "cfg.json").read_bytes()).get("metadata") or {}
         owner, name = metadata.get("mi_emotions", {}).get("model"), metadata.get("model_name") or ""
-        is_folder = owner and len(owner["revision"] or "") == FOLDER_REVISION
-        public = Path(name).name if is_folder else public_name(name)
+        public = ModelId.from_stored(owner).name if owner else public_name(name)
         text = text.replace(json.dumps(name)[1:-1], json.dumps(public)[1:-1]).replace(name, public)
     return text.encode()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from pydantic import BaseModel
+from torch import Tensor
 
 from mi_emotions.methods import statistics
 from mi_emotions.methods.outliers import ordinary_tokens
@@ -58,19 +59,15 @@ def grade(
         fired, active, count = fired | on.any(0), active + int(on.sum()), count + len(h)
     components = min(getattr(dictionary.sae.cfg, "k", 0) or max(round(active / count), 1), model.d_model)
     basis = torch.linalg.eigh(moments.covariance).eigenvectors[:, -components:]
-    methods: dict[str, Reconstruct] = {
-        "sae": dictionary.reconstruct,
-        "pca": lambda h: (h - moments.mean) @ basis @ basis.T + moments.mean,
-        "mean": lambda h: moments.mean.expand_as(h),
-    }
-    errors = np.array([[_errors(h, method(h), moments) for method in methods.values()] for h, _ in tokens.by_text()])
-    key = (model.key(), dictionary.layer, dictionary.sae.state_dict(), str(dictionary.sae.cfg), basis, moments.mean)
-    compute = partial(_losses, model, dictionary.layer, list(methods.values()))
-    losses = (
-        gather(store.map("spliced", key, chunks(prompts, SHARD_TEXTS), compute, "Splicing the SAE in"), "losses")
-        .double()
-        .numpy()
-    )
+    methods: list[Reconstruct] = [
+        dictionary.reconstruct,
+        partial(_project, moments.mean, basis),
+        moments.mean.expand_as,
+    ]
+    errors = np.array([[_errors(h, method(h), moments) for method in methods] for h, _ in tokens.by_text()])
+    splice = partial(_losses, model, dictionary.layer, methods)
+    shards = store.shards("spliced", splice, chunks(prompts, SHARD_TEXTS), "Splicing the SAE in")
+    losses = gather(shards, "losses").double().numpy()
 
     return Quality(
         test_tokens=count,
@@ -106,6 +103,11 @@ def compare(
         "lead_over_pca": ratio(losses[:, 2] - losses[:, 1], at_stake),
         "loss_at_stake": statistics.mean(at_stake, units),
     }
+
+
+def _project(mean: Float[Tensor, " d_model"], basis: Float[Tensor, "d_model component"], h: Rows) -> Rows:
+    """The reconstruction by these principal components."""
+    return (h - mean) @ basis @ basis.T + mean
 
 
 def _errors(h: Rows, reconstructed: Rows, moments: Moments) -> tuple[float, float]:

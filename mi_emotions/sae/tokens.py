@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,6 +31,10 @@ def text_prompt(model: Model, text: str) -> Prompt:
 class Tokens:
     shards: list[Path]
 
+    def identity_parts(self) -> list[str]:
+        """A shard's name says what it holds, wherever the store is."""
+        return [shard.name for shard in self.shards]
+
     def __iter__(self) -> Iterator[Rows]:
         return (read_tensor(shard, "h").float() for shard in self.shards)
 
@@ -42,21 +47,22 @@ class Tokens:
 
 def capture_tokens(model: Model, prompts: Iterable[Prompt], layer: int, store: Store, label: str) -> Tokens:
     """Template tokens and outsized ones are left out. `prompts` may be a stream of any length."""
-
-    def compute(shard: Sequence[Prompt]) -> Tensors:
-        kept = {}
-        for index, trace in model.trace(shard, [layer]):
-            h = require_finite(trace.residuals[0, shard[index].start : shard[index].stop].cpu())
-            ordinary = ordinary_tokens(h.float()) if len(h) else torch.zeros(0, dtype=torch.bool)
-            kept[index] = h[ordinary], ordinary.nonzero()[:, 0] + shard[index].start
-        rows, positions = zip(*(kept[index] for index in range(len(shard))), strict=True)
-        return {"h": torch.cat(rows), "positions": torch.cat(positions), "counts": torch.tensor([len(h) for h in rows])}
-
-    key, shards = (model.key(), layer), []
+    shards = []
     for group in chunks(prompts, 100 * SHARD_TEXTS):
         jobs = [job for part in chunks(group, SHARD_TEXTS) for job in _within_size(part)]
-        shards += store.map("tokens", key, jobs, compute, label)
+        shards += store.shards("tokens", partial(_text_tokens, model, layer), jobs, label)
     return Tokens(shards)
+
+
+def _text_tokens(model: Model, layer: int, prompts: Sequence[Prompt]) -> Tensors:
+    kept = {}
+    for index, trace in model.trace(prompts, [layer]):
+        prompt = prompts[index]
+        h = require_finite(trace.residuals[0, prompt.start : prompt.stop].cpu())
+        ordinary = ordinary_tokens(h.float()) if len(h) else torch.zeros(0, dtype=torch.bool)
+        kept[index] = h[ordinary], ordinary.nonzero()[:, 0] + prompt.start
+    rows, positions = zip(*(kept[index] for index in range(len(prompts))), strict=True)
+    return {"h": torch.cat(rows), "positions": torch.cat(positions), "counts": torch.tensor([len(h) for h in rows])}
 
 
 def _within_size(prompts: Sequence[Prompt]) -> Iterator[Sequence[Prompt]]:

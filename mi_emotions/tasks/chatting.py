@@ -1,8 +1,9 @@
 """A conversation with a model that stays loaded: steered replies as they are written, and every turn read."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +15,13 @@ from mi_emotions.data import builtin
 from mi_emotions.data.conversations import Message
 from mi_emotions.data.texts import Texts
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
-from mi_emotions.experiments.features import FEATURES
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.sae import SAE
-from mi_emotions.experiments.steering import STEERING
-from mi_emotions.files import digest, write_atomically
+from mi_emotions.files import write_atomically
 from mi_emotions.framework.experiment import Experiment
 from mi_emotions.framework.job import begin
 from mi_emotions.framework.study import Study
+from mi_emotions.identity import identity
 from mi_emotions.methods import effects
 from mi_emotions.methods.readouts import require_fitting, token_table
 from mi_emotions.methods.trials import Lab, Push
@@ -29,6 +29,8 @@ from mi_emotions.models.backend import Recall
 from mi_emotions.models.chat import shared_prefix
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.generation import Request, stream_tokens
+from mi_emotions.models.model import Model
+from mi_emotions.store import Store
 from mi_emotions.tasks.reading import Reader, Reading
 from mi_emotions.tasks.workbench import Pushes, Workbench
 
@@ -79,44 +81,56 @@ class Thread:
 class Chatting(Workbench):
     """Uses what is stored, and computes nothing unless it is asked to."""
 
-    def __init__(self, study: Study, plane: Path | None = None, layer: int | None = None) -> None:
-        super().__init__(study, plane, layer)
-        self.parts: dict[str, Experiment[Any, Any]] = {
-            "axes": CIRCUMPLEX,
-            "probes": PROBES,
-            "features": FEATURES if study.features.sae else SAE,
-        }
-        self.at_hand = {name for name, one in self.parts.items() if self.is_stored(one)}
-        self.at_hand |= {"axes"} if plane else set()
+    parts: Mapping[str, Experiment[Any, Any]] = {"axes": CIRCUMPLEX, "probes": PROBES, "features": SAE}
+
+    def __init__(
+        self, study: Study, plane: Path | None = None, layer: int | None = None, unchecked: bool = False
+    ) -> None:
+        super().__init__(study, plane, layer, unchecked)
+        self.at_hand: set[str] = set()
         begin(self.model(), self.store)
-        if "axes" in self.at_hand:
-            require_fitting(self.model(), self.axes)
-        is_tested = (
-            not plane and self.is_stored(STEERING) and study.steering.way == "add" and study.steering.where == "reply"
-        )
-        self.doses = self.for_use(STEERING).numbers.dose if is_tested else {}
+        for part in [part for part, experiment in self.parts.items() if self.has(experiment)]:
+            self.compute(part)
 
     def compute(self, part: str) -> None:
-        self.for_use(self.parts[part])
-        self.at_hand |= {name for name, one in self.parts.items() if self.is_stored(one)}
+        """Take one of the `parts` in hand, and fit it first if it is not stored."""
+        if part == "axes":
+            require_fitting(self.model(), self.axes)
+            self._say_how_the_axes_are_used()
+        elif part == "probes":
+            self.model().require_own(self.probes.record.model, "This set of probes")
+        else:
+            if not self.has(SAE):
+                self.compute_beside(SAE)
+            self.sae  # noqa: B018  (which loads it, and says which it is)
+        self.at_hand.add(part)
+
+    def _say_how_the_axes_are_used(self) -> None:
+        self.say(f"Turns are read at layer {self.axes.site.layer}.")
+        for label in self.steerable:
+            self.say_whether_tested(self.axis(label))
+        if self.unchecked:
+            return
+        for label in self.axes.labels:
+            if failure := self.steering_axes(label).failures.get(label):
+                self.say(f"{failure}, so it has no slider without --unchecked.")
+            if failure := self.plane.all_axes["tokens"].failures.get(label):
+                self.say(f"{failure}, so it colours nothing without --unchecked.")
 
     @property
-    def steering_layer(self) -> int | None:
-        """Where `make steering` found that valence steers best, unless a layer was given."""
-        if "axes" not in self.at_hand:
-            return None
-        return self.doses["valence"].layer if self._layer is None and "valence" in self.doses else self.axes.site.layer
+    def steerable(self) -> list[str]:
+        """Those of valence and arousal that the axes have, and that passed their test."""
+        named = [label for label in ("valence", "arousal") if label in self.axes.labels]
+        return [label for label in named if self.unchecked or label not in self.steering_axes(label).failures]
 
     def fluent_range(self, direction: Direction, measure: bool = False) -> Sequence[float] | None:
         """The strengths between which stories stay fluent, if that is known or is to be measured."""
-        if (dose := self.doses.get(direction.name)) and dose.layer == direction.layer:
-            return dose.usable
-        path = self.store.path(f"cache/fluent/{digest(self.model().key(), direction.step, direction.layer)}.json")
+        if test := self.test_of(direction):
+            return test.fluent
+        find_range = partial(_fluent_range, self.model(), direction)
+        path = self.store.path("cache", "fluent", f"{identity(find_range)}.json")
         if measure and not path.exists():
-            lab, push = Lab(self.model(), self.store, dict(enumerate(builtin.story_prompts()))), Push("", direction)
-            strengths = AXIS_STRENGTHS if direction.name in ("valence", "arousal") else VECTOR_STRENGTHS
-            ranges = effects.fluent_ranges(lab, [push], effects.split(lab.prompts)[0], strengths)[1]
-            write_atomically(path, json.dumps(ranges[push].ends).encode())
+            write_atomically(path, json.dumps(find_range(self.store)).encode())
         return json.loads(path.read_bytes()) if path.exists() else None
 
     def gauges(self, feature: int | None = None) -> Gauges:
@@ -126,14 +140,13 @@ class Chatting(Workbench):
             axes = self.plane.all_axes["tokens"]
             gauges.add([f"axis {label}" for label in axes.labels], axes.site.layer, axes.in_sigma)
         if "probes" in self.at_hand:
-            probes = self.for_use(PROBES)
+            probes = self.probes
             gauges.add([f"probe {name}" for name in probes.names], probes.numbers.layer, probes.probe_set.of_tokens)
         if feature is not None:
-            self.dictionary.require(feature)
-            peak = self.peak(feature)
-            gauges.add(
-                [f"feature {feature}"], self.dictionary.layer, lambda h: self.dictionary.encode(h)[:, [feature]] / peak
-            )
+            dictionary = self.sae.dictionary
+            dictionary.require(feature)
+            peak = self.sae.peak(feature)
+            gauges.add([f"feature {feature}"], dictionary.layer, lambda h: dictionary.encode(h)[:, [feature]] / peak)
         return gauges
 
     def replies(
@@ -175,8 +188,10 @@ class Chatting(Workbench):
             if "axes" in self.at_hand and any(one.role != "system" and one.content.strip() for one in messages):
                 rows = [row for row in Texts([list(messages)]) if row.text and row.turn >= known]
             if rows:
-                reader = Reader(model, self.axes, self.for_use(PROBES) if "probes" in self.at_hand else None)
-                found = reader.readings(reader.measure([*map(reader.prompt, rows)], True, thread.recall))
+                reader = Reader(
+                    model, self.axes, self.probes if "probes" in self.at_hand else None, unchecked=self.unchecked
+                )
+                found = reader.readings(reader.measurer(True, thread.recall)([*map(reader.prompt, rows)]))
                 readings = dict(zip((row.turn for row in rows), found, strict=True))
             new = replace(prompt, turns=prompt.turns[known:])
             table = token_table(model, [new], gauges.layers, gauges.names, gauges, thread.recall)
@@ -191,3 +206,13 @@ class Chatting(Workbench):
         """Take the conversation in now, so that the next reply need only take in the next message."""
         model = self.model()
         model.backend.remember(model.chat.transcript(messages).ids, recall)
+
+
+def _fluent_range(model: Model, direction: Direction, store: Store) -> tuple[float, float]:
+    """The lowest and highest strength at which replies to the bundled tuning prompts stay fluent."""
+    lab = Lab(model, store, dict(enumerate(builtin.story_prompts())))
+    push = Push("", direction)
+    strengths = AXIS_STRENGTHS if direction.name in ("valence", "arousal") else VECTOR_STRENGTHS
+    tuning, _ = effects.split(lab.prompts)
+    _, ranges = effects.fluent_ranges(lab, [push], tuning, strengths)
+    return ranges[push].ends

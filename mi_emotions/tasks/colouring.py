@@ -1,6 +1,6 @@
 """Texts and conversations coloured token by token, and each speaker's path over the turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -37,9 +37,12 @@ class Coloured:
     """What to say of each row."""
     paths: Mapping[str, Sequence[float]] = field(default_factory=dict[str, Sequence[float]])
     """For conversations: some measures, each with a value for every row."""
+    withheld: Collection[str] = ()
+    """The columns of `tokens` that the page does not colour."""
 
     def html(self) -> str:
-        labels, blocks = list(self.tokens.columns[4:]), list[Block]([f"{self.about} {COLOUR_KEY}"])
+        labels = [label for label in self.tokens.columns[4:] if label not in self.withheld]
+        blocks: list[Block] = [f"{self.about} {COLOUR_KEY}"]
         by_turn = dict(iter(self.tokens.groupby(["text", "turn"])))
         for text, places in enumerate(_places(self.rows)):
             folds: list[Block] = []
@@ -96,7 +99,12 @@ def _places(rows: Sequence[TextRow]) -> list[list[int]]:
 
 
 def colour_rows(
-    model: Model, axes: Axes | None, rows: Sequence[TextRow], probes: Probes | None, emotions: Sequence[str] | None
+    model: Model,
+    axes: Axes | None,
+    rows: Sequence[TextRow],
+    probes: Probes | None,
+    emotions: Sequence[str] | None,
+    unchecked: bool = False,
 ) -> Coloured:
     """Of many probes, those are shown that rise highest."""
     texts = [last.messages[: last.turn + 1] or last.text for last in (rows[places[-1]] for places in _places(rows))]
@@ -104,6 +112,8 @@ def colour_rows(
     if axes is not None:
         tables.append(colour_tokens(model, axes, texts))
         about.append(f"Each token on the {axes.site.readout} axes at layer {axes.site.layer}.")
+    failures = {} if axes is None or unchecked else axes.failures
+    about += [f"{failure}, so it colours nothing unless it is asked for as unchecked." for failure in failures.values()]
     if probes is not None:
         values = probes.tokens(model, texts, emotions)
         names = (
@@ -115,10 +125,12 @@ def colour_rows(
             values.loc[:, [*values.columns[: 0 if tables else 4], *names[:MAX_SHOWN]]].rename(columns=probes.shown)
         )
         about.append(f"The probes read layer {probes.numbers.layer}, in σ of neutral tokens. {MARK_KEY}")
-    return Coloured(model.id.name, pd.concat(tables, axis=1), " ".join(about), rows)
+    return Coloured(model.name, pd.concat(tables, axis=1), " ".join(about), rows, withheld=list(failures))
 
 
-def colour(model: AnyModel, axes: Axes | Probes, texts: Given, emotions: Sequence[str] | None = None) -> Coloured:
+def colour(
+    model: AnyModel, axes: Axes | Probes, texts: Given, emotions: Sequence[str] | None = None, unchecked: bool = False
+) -> Coloured:
     """Colour each token by its valence and arousal, or by probes. The result shows itself in a notebook, and has
     `.html()` and `.tokens`.
 
@@ -127,6 +139,7 @@ def colour(model: AnyModel, axes: Axes | Probes, texts: Given, emotions: Sequenc
         axes: `plane.all_axes["tokens"]`, which are made for this, or the result of `probes`.
         texts: A text or a conversation, a list of either, or a file of them.
         emotions: The probes to show. The default is the six that rise highest.
+        unchecked: Also colour by an axis that failed its own held-out test.
 
     Example:
         >>> me.colour(model, plane.all_axes["tokens"], "The scan came back clear.")
@@ -136,4 +149,6 @@ def colour(model: AnyModel, axes: Axes | Probes, texts: Given, emotions: Sequenc
         raise InputError("There is no text to colour.")
     if isinstance(axes, Probes):
         return colour_rows(load(model), None, rows, axes, emotions)
-    return colour_rows(load(model), expect(axes, Axes, "axes", "a pair of Axes, or Probes"), rows, None, None)
+    return colour_rows(
+        load(model), expect(axes, Axes, "axes", "a pair of Axes, or Probes"), rows, None, None, unchecked
+    )

@@ -29,7 +29,7 @@ def export(model: Network, directions: Direction | Sequence[Direction], path: st
         raise InputError("Give at least one direction, and a file that ends in .gguf or .safetensors.")
     checked = [expect(one, Direction, "directions", "a Direction or a list of them") for one in listed]
     for one in checked:
-        model.id.require_same(one.model, f"The direction {one.name!r}")
+        model.require_own(one.model, f"The direction {one.name!r}")
     if path.suffix == ".gguf":
         _control_vector(model, checked, path)
     else:

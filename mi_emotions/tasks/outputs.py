@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mi_emotions.errors import InputError
 
-CSV, HTML = (".csv", ".txt", ""), (".html", ".htm", "")
+CSV, HTML = (".csv",), (".html", ".htm")
 
 
 def require_free(outputs: Iterable[tuple[Path | None, Sequence[str]]], inputs: Sequence[Path]) -> None:

@@ -1,9 +1,9 @@
 """Read the valence, arousal and emotions of any text, or of every turn of a conversation."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import nan
 from os import PathLike
 from pathlib import Path
@@ -23,7 +23,8 @@ from mi_emotions.errors import InputError, blaming, expect
 from mi_emotions.experiments.probes.result import Probes
 from mi_emotions.framework.job import begin
 from mi_emotions.methods import statistics
-from mi_emotions.methods.axes import MIN_HELD_OUT_R, Axes
+from mi_emotions.methods.axes import Axes
+from mi_emotions.methods.probes import ProbeSet
 from mi_emotions.methods.readouts import pool, require_fitting
 from mi_emotions.models.backend import Recall
 from mi_emotions.models.chat import Prompt
@@ -82,13 +83,18 @@ class Reader:
     def __post_init__(self) -> None:
         require_fitting(self.model, self.axes)
         if expect(self.probes, Probes | None, "probes", "the result of `probes`"):
-            self.model.id.require_same(self.probes.record.model, "This set of probes")  # pyright: ignore[reportOptionalMemberAccess]
+            self.model.require_own(self.probes.record.model, "This set of probes")  # pyright: ignore[reportOptionalMemberAccess]
         elif self.emotions is not None:
             raise InputError("`emotions` picks among `probes`, so give those too.")
 
     @property
     def index(self) -> dict[str, int]:
         return self.probes.index(self.emotions) if self.probes else {}
+
+    @cached_property
+    def shown_names(self) -> list[str]:
+        """The probes' names, with the mark of a weak one."""
+        return [self.probes.shown(name) for name in self.index] if self.probes else []
 
     @property
     def weak(self) -> list[str]:
@@ -111,22 +117,16 @@ class Reader:
 
     def withheld(self) -> list[str]:
         """Why each axis that gives no scores gives none."""
-        return [
-            f"The {label} axis rated held-out emotions at only r = {r:.2f}, under {MIN_HELD_OUT_R}, so it gives no "
-            "scores unless they are asked for as unchecked."
-            for label, r, failed in zip(self.axes.labels, self.axes.held_out_r, self.axes.failed, strict=True)
-            if failed and not self.unchecked
-        ]
+        failures = () if self.unchecked else self.axes.failures.values()
+        return [f"{failure}, so it gives no scores unless they are asked for as unchecked." for failure in failures]
 
     def prompt(self, row: TextRow) -> Prompt:
         return prompt_of(self.model, row, self.axes.site.question, self.axes.site.cue)
 
-    def measure(self, prompts: Sequence[Prompt], are_turns: bool, recall: Recall | None = None) -> Tensors:
-        site, probes = self.axes.site, self.probes
-        pooled = pool(self.model, prompts, [site.layer, *([probes.numbers.layer] if probes else [])], are_turns, recall)
-        h = pooled.of(site.readout)[:, 0]
-        values = probes.probe_set.of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
-        return {"scores": self.axes.ratings(h), "nearest": self.axes.nearest(h), "probes": values}
+    def measurer(self, are_turns: bool, recall: Recall | None = None) -> Callable[[Sequence[Prompt]], Tensors]:
+        """The function that measures a batch of prompts. It holds only what decides the numbers."""
+        probes = (self.probes.probe_set, self.probes.numbers.layer) if self.probes else None
+        return partial(_measure, self.model, self.axes, probes, are_turns, recall)
 
     def readings(self, found: Tensors) -> Iterator[Reading]:
         hidden = torch.tensor([nan if failed and not self.unchecked else 0 for failed in self.axes.failed])
@@ -136,16 +136,32 @@ class Reader:
     def batches(self, texts: Texts, store: Store | None) -> Iterator[tuple[list[TextRow], list[Reading]]]:
         """In order, a batch in memory at a time. A conversation is never cut between two."""
         begin(self.model, store)
-        probes, units, measure = self.probes, texts.units(), partial(self.measure, are_turns=texts.is_chat)
-        key = store and (self.model.key(), self.axes, probes and (probes.probe_set, probes.numbers.layer))
+        units = texts.units()
+        measure = self.measurer(texts.is_chat)
         for _ in progress.track(range(-(-texts.count // BATCH_TEXTS)), "Reading"):
             rows, readings = list[TextRow](), iter(())
             while len(rows) < BATCH_TEXTS and (unit := next(units, None)):
                 rows += unit
             if prompts := [self.prompt(row) for row in rows if row.text]:
-                found = load_file(store.map("readings", key, [prompts], measure)[0]) if store else measure(prompts)
+                found = load_file(store.shards("readings", measure, [prompts])[0]) if store else measure(prompts)
                 readings = self.readings(found)
             yield rows, [next(readings) if row.text else Reading() for row in rows]
+
+
+def _measure(
+    model: Model,
+    axes: Axes,
+    probes: tuple[ProbeSet, int] | None,
+    are_turns: bool,
+    recall: Recall | None,
+    prompts: Sequence[Prompt],
+) -> Tensors:
+    """Each prompt's scores, its nearest emotion, and the values of the `probes`, which come with their layer."""
+    layers = [axes.site.layer, probes[1]] if probes else [axes.site.layer]
+    pooled = pool(model, prompts, layers, are_turns, recall)
+    h = pooled.of(axes.site.readout)[:, 0]
+    values = probes[0].of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
+    return {"scores": axes.ratings(h), "nearest": axes.nearest(h), "probes": values}
 
 
 @unchanging()

@@ -8,7 +8,7 @@ from mi_emotions.errors import InputError
 from mi_emotions.experiments.behaviour import items, preferences
 from mi_emotions.experiments.behaviour.result import Behaviour, BehaviourNumbers, Steered, TaskNumbers
 from mi_emotions.experiments.behaviour.settings import BehaviourSettings
-from mi_emotions.experiments.probes import PROBES
+from mi_emotions.experiments.probes import PROBES, probed
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.runner import Runner
 from mi_emotions.methods import effects, statistics
@@ -19,7 +19,7 @@ MIN_AGREEMENT = 0.5
 
 
 def prepare(runner: Runner) -> None:
-    study = runner.study.updated(stories="wide") if runner.study.stories == "bundled" else runner.study
+    study = probed(runner.study)
     if unknown := set(study.behaviour.steered) - set(study.emotion_names()):
         raise InputError(f"There will be no probe for {min(unknown)!r}. Name the emotions to steer with --steered.")
 

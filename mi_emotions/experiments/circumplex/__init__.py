@@ -21,7 +21,7 @@ def _code() -> Code["Circumplex"]:
 
 CIRCUMPLEX = Experiment(
     "circumplex", "How are emotions laid out?", _code, CircumplexSettings,
-    uses=("stories", "emotions", "generated", "ratings"), options=("layer",), local=("layer",),
+    options=("layer",), local=("layer",),
 )  # fmt: skip
 
 

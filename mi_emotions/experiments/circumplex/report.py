@@ -11,7 +11,7 @@ from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumb
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.methods.likeness import likeness, movement
 from mi_emotions.methods.plane import PlaneFit
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import COLOUR_KEY, Block, Fold, Plot, Summary, Table, show, token_views
 

@@ -14,7 +14,7 @@ from mi_emotions.methods.geometry import POLES
 from mi_emotions.methods.plane import PlaneFit
 from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Verdict
-from mi_emotions.models.identity import identity
+from mi_emotions.models.model_id import id_of
 
 
 class Grade(Numbers):
@@ -78,7 +78,7 @@ class Circumplex(Result[CircumplexNumbers]):
 
     def on(self, model: Any) -> "Circumplex":
         """The same axes, for another checkpoint of the same shape. A result that uses them says so."""
-        record = self.record.model_copy(update={"model": identity(model).taking(self.record.model)})
+        record = self.record.model_copy(update={"model": id_of(model).taking(self.record.model)})
         return replace(self, record=record, all_axes={name: axes.on(model) for name, axes in self.all_axes.items()})
 
     def study_agreement(self) -> dict[str, float | None]:

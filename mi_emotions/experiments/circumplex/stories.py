@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import compress, cycle, islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from mi_emotions.errors import InputError, blaming
 from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.study import GeneratedSettings
+from mi_emotions.identity import identity
 from mi_emotions.methods.replies import stored_replies
 from mi_emotions.methods.splits import Split, first_uses, split_stories
 from mi_emotions.models.chat import Prompt
@@ -59,12 +61,22 @@ def write_stories(
     model: Model, wanted: Sequence[Story], settings: GeneratedSettings, seed: int, store: Store
 ) -> list[Story]:
     """One story for each emotion and topic in `wanted`, less those that named their emotion every time."""
-    prompts = [story_prompt(model, story.emotion, story.topic) for story in wanted]
-    name = f"{digest(model.key(), prompts, settings, seed)}.jsonl"
-    path = store.path("stories", name)
-    with store.lock(name):
+    write = partial(_write_stories, model, wanted, settings, seed)
+    path = store.path("stories", f"{identity(write)}.jsonl")
+    with store.lock(path.name):
         if path.exists() and (stories := read_generated(path)) is not None:
             return stories
+    stories = write(store)
+    stamp = {"format_version": FORMAT_VERSION, "checksum": digest(stories)}
+    rows = [asdict(story) | stamp for story in stories]
+    write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    return stories
+
+
+def _write_stories(
+    model: Model, wanted: Sequence[Story], settings: GeneratedSettings, seed: int, store: Store
+) -> list[Story]:
+    prompts = [story_prompt(model, story.emotion, story.topic) for story in wanted]
     texts: dict[int, str] = {}
     for attempt in range(ATTEMPTS):
         todo = [index for index in range(len(wanted)) if index not in texts]
@@ -76,11 +88,7 @@ def write_stories(
             text = tidy_text(model.chat.decode(reply))
             if text and not (settings.reject_named and names_emotion(text, wanted[index].emotion)):
                 texts[index] = text
-    stories = [replace(wanted[index], text=texts[index]) for index in sorted(texts)]
-    stamp = {"format_version": FORMAT_VERSION, "checksum": digest(stories)}
-    rows = [asdict(story) | stamp for story in stories]
-    write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
-    return stories
+    return [replace(wanted[index], text=texts[index]) for index in sorted(texts)]
 
 
 def read_generated(path: Path) -> list[Story] | None:

@@ -20,3 +20,8 @@ class Effect(Result[EffectNumbers]):
     replies: pd.DataFrame
     tuning: pd.DataFrame
     """The replies on which the range was chosen."""
+
+    @property
+    def quotes_the_user(self) -> bool:
+        """Its prompts are always the user's."""
+        return True

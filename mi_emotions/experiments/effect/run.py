@@ -1,6 +1,7 @@
 """Check what a researcher gave, and put it through the one method for effects."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,27 @@ from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.effect.result import Effect, EffectNumbers
 from mi_emotions.experiments.effect.settings import EffectSettings
-from mi_emotions.files import digest
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import MAX_PROMPTS
 from mi_emotions.methods import effects
 from mi_emotions.methods.scorers import Classifier
 from mi_emotions.methods.trials import Asked, Choice, ChoiceLab, Lab, Push
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.identity import carried
 
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
 """Of the residual's norm: the strengths, where none are given."""
 
 
 def run(job: Job[EffectSettings]) -> Effect:
-    model, settings, prompts = job.model, job.settings, _prompts(job.given["prompts"])
-    direction = expect(job.given["direction"], Direction, "direction", "a Direction, such as axes.valence")
+    model, settings, prompts = job.model, job.settings, _prompts(job.given.get("prompts"))
+    direction = expect(job.given.get("direction"), Direction, "direction", "a Direction, such as axes.valence")
     outcome = expect(
-        job.given["outcome"],
+        job.given.get("outcome"),
         Callable | Classifier | Choice,
         "outcome",
         "a function of the replies, a Classifier or a Choice",
     )
-    ask = expect(job.given["ask"] or (), tuple | list, "ask", "a pair of requests")
+    ask = expect(job.given.get("ask") or (), tuple | list, "ask", "a pair of requests")
     if len(ask) not in (0, 2) or not all(isinstance(request, str) for request in ask):
         raise InputError("`ask` must be two requests: one for a low outcome, and one for a high outcome.")
     model.prompts(prompts)
@@ -63,14 +62,13 @@ def run(job: Job[EffectSettings]) -> Effect:
     claim = (
         f"Steering {direction.name} {['changes', 'raises', 'lowers'][sign]} the outcome more than control directions do"
     )
-    record = job.record(
-        EffectNumbers(**dict(found), direction=direction.name, layer=direction.layer, outcome=name),
-        {"effect": effects.verdict(claim, found, sign)},
-        [f"{len(prompts) - len(asked)} prompts repeat an earlier one, and were left out."] * (len(asked) < len(prompts))
-        + [carried("The direction", direction.model)] * bool(direction.model.carried_from),
+    numbers = EffectNumbers(**dict(found), direction=direction.name, layer=direction.layer, outcome=name)
+    repeats = len(prompts) - len(asked)
+    notes = [f"{repeats} prompts repeat an earlier one, and were left out."] if repeats else []
+    record = replace(job, given=job.given | {"prompts": prompts}).record(
+        numbers, {"effect": effects.verdict(claim, found, sign)}, notes
     )
-    data = {"prompts": digest(prompts, pairs, ask), "direction": digest(direction.step, direction.layer)}
-    return Effect(record.model_copy(update={"data": data}), effects.means(replies, "outcome"), replies, tuned)
+    return Effect(record, effects.means(replies, "outcome"), replies, tuned)
 
 
 def _prompts(given: Any) -> list[Asked]:

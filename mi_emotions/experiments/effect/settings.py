@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from mi_emotions.framework.settings import Settings
 
-Way = Literal["add", "rotate", "set"]
+Way = Literal["add", "rotate", "set", "cap"]
 Where = Literal["reply", "all", "system", "user", "assistant"] | tuple[NonNegativeInt, NonNegativeInt]
 
 
@@ -16,7 +16,7 @@ class EffectSettings(Settings):
     unit: Literal["sigma", "norm"] = "sigma"
     """What strength 1 is: the direction's own scale, or the residual's norm."""
     way: Way = "add"
-    """Whether the push is added, added with the norm restored, or set as the projection."""
+    """Whether the push is added, added with the norm restored, set as the projection, or a cap on the projection."""
     where: Where = "reply"
     """Which tokens are steered."""
     layers: list[NonNegativeInt] | None = None

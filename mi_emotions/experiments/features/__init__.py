@@ -57,11 +57,12 @@ def features(
     """
     from mi_emotions.framework.job import compute
 
+    is_named = isinstance(sae, str | Path)
     return compute(
         FEATURES,
         model,
         study,
         store,
-        dict(shared, sae=sae if isinstance(sae, str | Path) else None, carry=carry, top=top),
-        {"circumplex": plane, "sae": sae},
+        dict(shared, sae=sae if is_named else None, carry=carry, top=top),
+        {"circumplex": plane, "sae": None if is_named else sae},
     )

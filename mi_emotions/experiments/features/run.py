@@ -24,9 +24,9 @@ from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import IN_SAMPLE
 from mi_emotions.methods.verdicts import Verdict, decide
-from mi_emotions.models.identity import carried
 from mi_emotions.models.logit_lens import logit_lens
 from mi_emotions.models.model import Model
+from mi_emotions.models.model_id import carried
 from mi_emotions.sae import selectivity
 from mi_emotions.sae.dictionary import Dictionary, load_sae
 from mi_emotions.sae.selectivity import BeyondWords, ByEmotion, Count, Exclusivity, Selection, Selector
@@ -80,7 +80,7 @@ def prepare(runner: Runner) -> None:
 
 def run(job: Job[FeaturesSettings]) -> Features:
     model, study, store = job.model, job.study, job.store
-    sae = (job.settings.sae or job.needed(SAE)) if job.given.get("sae") is None else job.given["sae"]
+    sae = job.given["sae"] if "sae" in job.given else job.settings.sae or job.needed(SAE)
     dictionary = load_sae(sae.sae if isinstance(sae, TrainedSae) else sae, model.id, carry=job.settings.carry)
     plane, corpus = job.needed(CIRCUMPLEX), get_stories(job)
     emotions = Emotions.build(study.emotion_names(), {})

@@ -11,6 +11,6 @@ class FeaturesSettings(Settings):
     sae: Annotated[AnyLocation, File()] = None
     """A SAELens SAE to use instead of a trained one: a folder, or `release:id`."""
     carry: bool = False
-    """Whether an SAE or axes that were made on another checkpoint of the same shape may be used on this one."""
+    """Whether an SAE, axes or probes that were made on another checkpoint of the same shape may be used on this one."""
     top: PositiveInt = 10
     """How many features are picked for each emotion."""

@@ -18,9 +18,7 @@ def _code() -> Code["FlipTest"]:
     return Code(run.run, result.FlipTest, report.blocks, report.summary, report.PANELS)
 
 
-FLIP = Experiment(
-    "flip", "Does the model track valence?", _code, uses=("triples", "system_prompt", "anchors"), precise=True
-)
+FLIP = Experiment("flip", "Does the model track valence?", _code, precise=True)
 
 
 def flip_test(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ class Contrast:
         self.model, self.store, self.triples = model, store, study.triple_rows()
         with blaming("Check 'anchors' failed"):
             self.anchors = Anchors.build(model.chat, study.anchor_words())
-        self.key, self.seed = (model.key(), self.anchors), study.seed
+        self.seed = study.seed
         self.counted = first_uses((triple.good, triple.bad) for triple in self.triples)
         self.system_prompt, self.words = study.system_prompt, study.anchor_words()[self.anchors.names[0]]
         self.prompts: list[TriplePrompts] = []
@@ -47,65 +48,36 @@ class Contrast:
         """Also the rank p of the first set's mean gap, good less bad, among sets of random tokens. Any score that
         words move at all can part good news from bad by luck, since the triples have words in common."""
         anchors = self.anchors.with_random_sets(RANDOM_SETS, len(self.model.chat.tokenizer) - 1, self.seed)
-
-        def compute(shard: Sequence[TriplePrompts]) -> Tensors:
-            scores = self.model.score([prompt for triple in shard for prompt in triple], anchors.metric)
-            scores = rearrange(require_finite(scores), "(triple text) set -> triple text set", text=3)
-            return {"gaps": scores[:, :2] - scores[:, 2:]}
-
         jobs = chunks(self.prompts, SHARD_TRIPLES)
-        gaps = (
-            gather(self.store.map("gaps", (self.key, anchors), jobs, compute, "Scoring triples"), "gaps")
-            .double()
-            .numpy()
-        )
+        shards = self.store.shards("gaps", partial(_gaps, self.model, anchors), jobs, "Scoring triples")
+        gaps = gather(shards, "gaps").double().numpy()
         apart = (gaps[self.counted, 0] - gaps[self.counted, 1]).mean(0)
         return gaps[..., :-RANDOM_SETS], permutation_p(apart[0], apart[-RANDOM_SETS:])
 
     def asked_gap(self) -> float:
         """The positive control: the first set's score when the model is told to say a positive anchor, less that
         when it is told to say a negative one."""
-
-        def compute(side: Sequence[Prompt]) -> Tensors:
-            return {"score": self.model.score(side, self.anchors.metric)[:, 0].mean(0, keepdim=True)}
-
         asked = [[ASKING.format(word=word) for word in side if word in self.anchors.words] for side in self.words]
         sides = [self.model.prompts(texts, self.system_prompt) for texts in asked]
-        positive, negative = gather(self.store.map("asked", self.key, sides, compute), "score").tolist()
+        shards = self.store.shards("asked", partial(_mean_score, self.model, self.anchors), sides)
+        positive, negative = gather(shards, "score").tolist()
         return positive - negative
-
-    def _sweep(self, shard: Sequence[TriplePrompts], positions: Positions) -> Tensors:
-        clean = [prompt for triple in shard for prompt in triple[:2]]
-        swept = self.model.patch(
-            clean, [triple[2] for triple in shard for _ in CONDITIONS], self.anchors.metric, positions
-        )
-        found = {"gaps": require_finite(swept.gaps), "effects": swept.effects}
-        return {
-            name: rearrange(x, "(triple condition) ... -> triple condition ...", condition=2)
-            for name, x in found.items()
-        }
 
     def last_token(
         self,
     ) -> tuple[Float[np.ndarray, "triple condition layer set"], Float[np.ndarray, "triple condition set"]]:
         """Effects and gaps."""
         jobs = chunks(self.prompts, SHARD_TRIPLES)
-        shards = self.store.map(
-            "last-token", self.key, jobs, lambda shard: self._sweep(shard, "last"), "Patching the last token"
-        )
+        sweep = partial(_sweep, self.model, self.anchors, "last")
+        shards = self.store.shards("last-token", sweep, jobs, "Patching the last token")
         return gather(shards, "effects").double().numpy(), gather(shards, "gaps").double().numpy()
 
     def grids(
         self, triples: Sequence[int]
     ) -> list[tuple[Float[np.ndarray, "condition layer position"], Float[np.ndarray, "condition layer"]]]:
         """For each triple, on the first anchor set: the effects of each position in turn, and of all at once."""
-
-        def compute(triple: TriplePrompts) -> Tensors:
-            return {mode: self._sweep([triple], mode)["effects"][0, ..., 0] for mode in ("each", "all")}
-
-        shards = self.store.map(
-            "grid", self.key, [self.prompts[at] for at in triples], compute, "Patching each position"
-        )
+        jobs = [self.prompts[at] for at in triples]
+        shards = self.store.shards("grid", partial(_grid, self.model, self.anchors), jobs, "Patching each position")
         return [
             (read_tensor(shard, "each").double().numpy(), read_tensor(shard, "all").double().numpy())
             for shard in shards
@@ -141,3 +113,29 @@ class Contrast:
                 "and rounding can choose the top layer."
             )
         return notes
+
+
+def _gaps(model: Model, anchors: Anchors, triples: Sequence[TriplePrompts]) -> Tensors:
+    """The score of each triple's good and bad text, less that of its neutral one."""
+    scores = model.score([prompt for triple in triples for prompt in triple], anchors.metric)
+    scores = rearrange(require_finite(scores), "(triple text) set -> triple text set", text=3)
+    return {"gaps": scores[:, :2] - scores[:, 2:]}
+
+
+def _mean_score(model: Model, anchors: Anchors, prompts: Sequence[Prompt]) -> Tensors:
+    return {"score": model.score(prompts, anchors.metric)[:, 0].mean(0, keepdim=True)}
+
+
+def _sweep(model: Model, anchors: Anchors, positions: Positions, triples: Sequence[TriplePrompts]) -> Tensors:
+    """The gaps and the effects of patching each triple's good and bad text into its neutral one."""
+    clean = [prompt for triple in triples for prompt in triple[:2]]
+    corrupted = [triple[2] for triple in triples for _ in CONDITIONS]
+    swept = model.patch(clean, corrupted, anchors.metric, positions)
+    found = {"gaps": require_finite(swept.gaps), "effects": swept.effects}
+    return {
+        name: rearrange(x, "(triple condition) ... -> triple condition ...", condition=2) for name, x in found.items()
+    }
+
+
+def _grid(model: Model, anchors: Anchors, triple: TriplePrompts) -> Tensors:
+    return {mode: _sweep(model, anchors, mode, [triple])["effects"][0, ..., 0] for mode in ("each", "all")}

@@ -4,7 +4,7 @@ from functools import partial
 
 from mi_emotions.experiments.circumplex import plots
 from mi_emotions.experiments.geometry.result import Geometry, GeometryNumbers
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 from mi_emotions.report.blocks import Block, Plot, Summary, Table
 
 

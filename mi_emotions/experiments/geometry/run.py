@@ -1,7 +1,6 @@
 """Check activations from elsewhere, and put them through the circumplex's own search and tests."""
 
 from collections.abc import Iterable, Mapping
-from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,16 @@ from mi_emotions.errors import InputError, blaming, expect, first_line
 from mi_emotions.experiments.geometry.result import Geometry, GeometryNumbers
 from mi_emotions.files import digest, tensor_digest
 from mi_emotions.framework.experiment import Experiment
-from mi_emotions.framework.records import LIBRARIES, Record, code_version, shareable
+from mi_emotions.framework.origins import code_version, shareable
+from mi_emotions.framework.records import Record, installed_versions
 from mi_emotions.framework.study import MAX_EMOTIONS
+from mi_emotions.identity import identity
 from mi_emotions.methods import plane
 from mi_emotions.methods.axes import Site
 from mi_emotions.methods.geometry import POLES, Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch
 from mi_emotions.methods.splits import first_uses, split_stories
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 
 
 def read_arrays(file: Path) -> dict[str, Any]:
@@ -121,9 +122,9 @@ def run(
         dtype="float32",
         device="cpu",
         prompt_style="",
-        versions={library: version(library) for library in LIBRARIES},
+        versions=installed_versions(),
         code=code_version(experiment),
-        data={},
+        data={"activations": identity(x, rows, numbered, away)},
         settings=shareable(settings | {"ratings": used}),
         files={},
     )

@@ -21,7 +21,7 @@ from mi_emotions.experiments.patching.result import (
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.methods.depth import EARLY, Depths
 from mi_emotions.methods.onset import MEASURES, Onsets
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, coloured, row_like, show
 from mi_emotions.report.drawing import CONDITION_COLOURS

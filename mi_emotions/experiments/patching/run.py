@@ -20,6 +20,7 @@ from mi_emotions.experiments.patching.result import (
     Peaks,
     RankTest,
     Reading,
+    stand_ins,
 )
 from mi_emotions.experiments.patching.settings import PatchingSettings
 from mi_emotions.experiments.patching.verdicts import verdicts
@@ -105,7 +106,7 @@ def run(job: Job[PatchingSettings]) -> LayerDissociation:
         [everyone, CONDITIONS, range(model.n_layers)], names=["triple", "condition", "layer"]
     )
     return LayerDissociation(
-        job.record(numbers, verdicts(onsets, by_name, tracks_p), notes),
+        job.record(numbers.with_domains(stand_ins(domains)), verdicts(onsets, by_name, tracks_p), notes),
         effects=pd.DataFrame({"effect": effects.ravel()}, cells).reset_index(),
         peaks=peaks,
         depths=contrast.table(gap=gaps, half_recovery_layer=halfway),

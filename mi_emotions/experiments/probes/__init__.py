@@ -21,8 +21,13 @@ def _code() -> Code["Probes"]:
 
 PROBES = Experiment(
     "probes", "Which emotion is present, token by token?", _code, ProbesSettings,
-    uses=("stories", "emotions", "generated"), options=("layer", "neutral"),
+    options=("layer", "neutral"),
 )  # fmt: skip
+
+
+def probed(study: Study) -> Study:
+    """The study as the probes take it: for them, the bundled stories are the wide set."""
+    return study.model_copy(update={"stories": "wide"}) if study.stories == "bundled" else study
 
 
 def probes(

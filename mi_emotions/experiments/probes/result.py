@@ -16,9 +16,9 @@ from mi_emotions.methods.probes import ProbeSet
 from mi_emotions.methods.readouts import token_table
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.identity import identity
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Texts
+from mi_emotions.models.model_id import id_of
 
 MARK = "†"
 MARK_KEY = f"{MARK} marks a probe that did not beat the words alone on held-out stories."
@@ -81,7 +81,7 @@ class Probes(Result[ProbesNumbers]):
         """A row for each token of each text or conversation, with its `turn` and `role`, and a column for each of the
         `emotions`, in standard deviations of neutral tokens. `.attrs["weak"]` lists the probes that are marked."""
         model, index = load(model), self.index(emotions)
-        model.id.require_same(self.record.model, "This set of probes")
+        model.require_own(self.record.model, "This set of probes")
         table = token_table(
             model,
             model.prompts(texts),
@@ -94,7 +94,7 @@ class Probes(Result[ProbesNumbers]):
 
     def on(self, model: Any) -> "Probes":
         """The same probes, for another checkpoint of the same shape."""
-        return replace(self, record=self.record.model_copy(update={"model": identity(model).taking(self.record.model)}))
+        return replace(self, record=self.record.model_copy(update={"model": id_of(model).taking(self.record.model)}))
 
     def findings(self) -> list[str | Verdict]:
         weak = ", ".join(self.weak[:12]) + f" and {len(self.weak) - 12} more" * (len(self.weak) > 12)

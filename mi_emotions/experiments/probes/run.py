@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex.stories import get_stories
-from mi_emotions.experiments.probes import checks
+from mi_emotions.experiments.probes import checks, probed
 from mi_emotions.experiments.probes.result import Probes, ProbesNumbers
 from mi_emotions.experiments.probes.settings import ProbesSettings
 from mi_emotions.framework.job import Job
@@ -35,6 +36,7 @@ from mi_emotions.methods.replies import stored_replies
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.generation import Request
 from mi_emotions.models.logit_lens import logit_lens
+from mi_emotions.models.model import Model
 from mi_emotions.sae.tokens import Moments, Tokens, capture_tokens, text_prompt
 from mi_emotions.store import Tensors, chunks, gather
 
@@ -58,7 +60,7 @@ class Words:
 def run(job: Job[ProbesSettings]) -> Probes:
     model, settings = job.model, job.settings
     layer = 2 * model.n_layers // 3 if settings.layer is None else settings.layer
-    study = job.study.updated(stories="wide") if job.study.stories == "bundled" else job.study
+    study = probed(job.study)
     plain = list(dict.fromkeys(builtin.neutral_texts() if settings.neutral == "bundled" else settings.neutral))
     if len(plain) < MIN_NEUTRAL:
         raise InputError(f"The probes need {MIN_NEUTRAL} different neutral texts to set their unit, not {len(plain)}.")
@@ -139,22 +141,23 @@ def _values(
     job: Job[ProbesSettings], layer: int, probe_set: ProbeSet, prompts: Sequence[Prompt]
 ) -> tuple[Scores, Scores]:
     """Over each prompt's text, and on its last token."""
-
-    def compute(shard: Sequence[Prompt]) -> Tensors:
-        return {name: x[:, 0] for name, x in pool(job.model, shard, [layer])._asdict().items()}
-
     if not prompts:
         return (nothing := np.empty((0, len(probe_set.vectors)))), nothing
-    shards = job.store.map("pooled", (job.model.key(), layer), chunks(prompts, 64), compute, "Reading messages")
+    shards = job.store.shards("pooled", partial(_pooled, job.model, layer), chunks(prompts, 64), "Reading messages")
     return probe_set.of_texts(gather(shards, "mean")).double().numpy(), probe_set.of_tokens(
         gather(shards, "last")
     ).double().numpy()
 
 
+def _pooled(model: Model, layer: int, prompts: Sequence[Prompt]) -> Tensors:
+    pooled = pool(model, prompts, [layer])
+    return {"mean": pooled.mean[:, 0], "last": pooled.last[:, 0]}
+
+
 def _situations(
     job: Job[ProbesSettings], layer: int, probe_set: ProbeSet, emotions: Emotions, words: Words, story_labels: Labels
 ) -> tuple[checks.Situations, pd.DataFrame]:
-    rows = [row for row in builtin.rows("situations") if row["emotion"] in emotions.names]
+    rows = [row for row in builtin.rows("situations.csv") if row["emotion"] in emotions.names]
     texts, labels = [row["text"] for row in rows], emotions.index([row["emotion"] for row in rows]).astype(int)
     prompts = job.model.prompts(texts)
     replies = stored_replies(job.model, [*map(Request, prompts)], REPLY_TOKENS, 0, job.store, "Writing replies")
@@ -180,7 +183,7 @@ def _stakes(
 ) -> tuple[checks.Series, checks.Series, pd.DataFrame]:
     cells = [
         (row["emotion"], row["text"], kind, number, row[kind].format(number))
-        for row in builtin.rows("stakes")
+        for row in builtin.rows("stakes.csv")
         if row["emotion"] in emotions.names
         for kind in ("text", "control")
         for number in row["rising"].split()

@@ -21,7 +21,6 @@ def _code() -> Code["TrainedSae"]:
 
 SAE = Experiment(
     "sae", "Is a sparse autoencoder faithful to the layer?", _code, SaeSettings,
-    uses=("stories", "emotions", "generated"),
     options=[name for name in SaeSettings.model_fields if name != "rescale_outliers"],
 )  # fmt: skip
 

@@ -82,7 +82,7 @@ def _command(record: Record) -> str:
     settings, defaults = record.settings, SaeSettings().model_dump()
     changed = {key: value for key, value in settings["sae"].items() if value != defaults[key]}
     plain = settings["stories"] == "bundled" and not settings["emotions"] and "rescale_outliers" not in changed
-    if not plain or settings["generated"] != GeneratedSettings().model_dump():
+    if not plain or settings.get("generated") not in (None, GeneratedSettings().model_dump()):
         return "mi-emotions rerun result.json  # the file that was written beside this SAE"
     options = {"model": record.model.name, "dtype": record.dtype, "seed": settings["seed"], **changed}
     words = (word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value)))

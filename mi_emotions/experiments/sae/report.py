@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from mi_emotions.experiments.sae.card import MEASURES
 from mi_emotions.experiments.sae.numbers import SaeNumbers
 from mi_emotions.experiments.sae.result import TrainedSae
-from mi_emotions.models.identity import ModelId
+from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Plot, Summary, Table, show
 from mi_emotions.report.drawing import BLUE, RED

@@ -1,6 +1,7 @@
 """Train a top-k sparse autoencoder on the stories' tokens, and grade it on topics that it never saw."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, cycle, islice, product
 
 import numpy as np
@@ -14,10 +15,10 @@ from mi_emotions.experiments.circumplex.stories import StorySet, get_stories, wr
 from mi_emotions.experiments.sae.numbers import SaeNumbers
 from mi_emotions.experiments.sae.result import TrainedSae
 from mi_emotions.experiments.sae.settings import SaeSettings
-from mi_emotions.files import digest
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import middle_layer
 from mi_emotions.framework.study import Study
+from mi_emotions.identity import identity
 from mi_emotions.methods.splits import IN_SAMPLE, topic_parts
 from mi_emotions.methods.verdicts import Outcome, Verdict, all_of
 from mi_emotions.models.chat import Prompt
@@ -78,12 +79,10 @@ def run(job: Job[SaeSettings]) -> TrainedSae:
 
     shared = settings.model_dump(include={"k", "rate", "epochs", "patience", "batch", "rescale_outliers"})
     recipe = training.Recipe(d_sae=d_sae, seed=study.seed, **shared)
-    name = (
-        digest([shard.name for shard in train_on.shards + stories.parts["validation"].shards], recipe) + ".safetensors"
-    )
-    checkpoint = store.path("cache", "checkpoints", name)
-    with store.lock(name):
-        trained = training.train(train_on, stories.parts["validation"], moments, recipe, checkpoint, model.device)
+    train = partial(training.train, train_on, stories.parts["validation"], moments, recipe, device=model.device)
+    checkpoint = store.path("cache", "checkpoints", f"{identity(train)}.safetensors")
+    with store.lock(checkpoint.name):
+        trained = train(checkpoint)
     dictionary = Dictionary.from_weights(trained.weights, settings.k, model.id, layer)
 
     losses = pd.DataFrame(trained.history.numpy(), columns=["train", "validation", "dead"])

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Unpack
 
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
-from mi_emotions.experiments.flip import FLIP
 from mi_emotions.experiments.steering.settings import Part, SteeringSettings
 from mi_emotions.framework.experiment import Code, Experiment
 from mi_emotions.framework.study import Shared, Study, Table
@@ -25,7 +24,7 @@ def _code() -> Code["Steering"]:
 
 STEERING = Experiment(
     "steering", "Can we move the model's emotion?", _code, SteeringSettings,
-    uses=(*FLIP.uses, "neutral_prompts"), options=("layer",),
+    options=("layer",),
     needs=(CIRCUMPLEX,), skips=lambda study: ["circumplex"] if study.steering.parts == ["score"] else [],
 )  # fmt: skip
 

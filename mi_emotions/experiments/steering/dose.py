@@ -44,7 +44,7 @@ def steer_dose(
         best = max(rhos, key=lambda push, rhos=rhos: rhos[push] or -1)
         chosen[best] = ranges[best]
     stories, chosen = effects.dose_response(lab, chosen, reported)
-    stories = judges.score_all(stories)
+    stories = judges.score_all(stories, candidates[0].emotions)
     numbers = {
         push.name: Dose(
             **judges.follow(stories, push.name, found.ends, lab.share_of_norm(push)),

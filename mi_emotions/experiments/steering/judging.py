@@ -28,7 +28,9 @@ class Judges:
     """Finds the judges, without loading them yet. The anchor score alone needs none."""
 
     def __init__(self, study: Study, store: Store, device: torch.device) -> None:
-        settings, self.store, self.device, self.emotions = study.steering, store, device, study.emotion_names()
+        settings = study.steering
+        self.store = store
+        self.device = device
         names = (
             {"valence": settings.valence_scorer, "arousal": settings.arousal_scorer}
             if settings.parts != ["score"]
@@ -42,9 +44,9 @@ class Judges:
     def score(self, judge: str, texts: Sequence[str]) -> np.ndarray:
         return self.scorers[judge].scores(texts, self.store, self.device)
 
-    def score_all(self, stories: pd.DataFrame) -> pd.DataFrame:
+    def score_all(self, stories: pd.DataFrame, emotions: Sequence[str]) -> pd.DataFrame:
         """A control direction is scored on its own axis alone, and only the steered stories and their baseline are
-        scored again: with feeling words masked, and by the second judge."""
+        scored again: with feeling words and these `emotions` masked, and by the second judge."""
         is_steered = stories["condition"].isin(["baseline", "steer"])
         stories = stories.assign(
             **{f"{axis}{ending}": np.nan for axis in AXES for ending in ("", "_masked")}, valence_second=np.nan
@@ -54,9 +56,7 @@ class Judges:
             scored, again = own | (stories["condition"] != "random"), own & is_steered
             stories.loc[scored, axis] = self.score(axis, list(stories.loc[scored, "text"]))
             texts = list(stories.loc[again, "text"])
-            stories.loc[again, f"{axis}_masked"] = self.score(
-                axis, [mask_feelings(text, self.emotions) for text in texts]
-            )
+            stories.loc[again, f"{axis}_masked"] = self.score(axis, [mask_feelings(text, emotions) for text in texts])
             if axis == "valence" and "second" in self.scorers:
                 stories.loc[again, "valence_second"] = self.score("second", texts)
         return stories

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from torch.nn.functional import normalize
 
 from mi_emotions.experiments.flip.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.steering.result import ScoreNumbers, Shifts
-from mi_emotions.files import digest
 from mi_emotions.framework.study import Study
 from mi_emotions.methods import statistics
+from mi_emotions.methods.anchors import Anchors
 from mi_emotions.methods.effects import MIN_UNITS
 from mi_emotions.methods.readouts import capture
 from mi_emotions.methods.splits import first_uses
@@ -117,20 +118,9 @@ def _directions(contrast: Contrast, seed: int) -> dict[str, Float[Tensor, "layer
 def _shifts(
     contrast: Contrast, prompts: Sequence[Prompt], pushes: Sequence[Push], amount: str, label: str
 ) -> pd.DataFrame:
-    """The change in the first anchor set's score, for every prompt and push. A push of zero needs no run."""
-    real = [at for at, push in enumerate(pushes) if push.vector.any()]
-
-    def compute(shard: Sequence[Prompt]) -> Tensors:
-        groups = [
-            [Branch(p.ids), *(Branch(p.ids, pushes[at].layer, len(p.ids) - 1, push=pushes[at].vector) for at in real)]
-            for p in shard
-        ]
-        scores = contrast.model.run(groups, contrast.anchors.metric)[:, 0].unflatten(0, (len(shard), -1))
-        deltas = torch.zeros(len(shard), len(pushes))
-        deltas[:, real] = scores[:, 1:] - scores[:, :1]
-        return {"delta": deltas}
-
-    shards = contrast.store.map("pushes", digest(contrast.key, pushes), chunks(prompts, SHARD_PROMPTS), compute, label)
+    """The change in the first anchor set's score, for every prompt and push."""
+    steer = partial(_deltas, contrast.model, contrast.anchors, pushes)
+    shards = contrast.store.shards("pushes", steer, chunks(prompts, SHARD_PROMPTS), label)
     deltas = gather(shards, "delta").double().numpy()
     rows = [
         (push.direction, push.layer, float(push.amount), prompt, deltas[prompt, at])
@@ -138,6 +128,19 @@ def _shifts(
         for prompt in range(len(prompts))
     ]
     return pd.DataFrame(rows, columns=["direction", "layer", amount, "prompt", "delta"])
+
+
+def _deltas(model: Model, anchors: Anchors, pushes: Sequence[Push], prompts: Sequence[Prompt]) -> Tensors:
+    """A push of zero needs no run."""
+    real = [at for at, push in enumerate(pushes) if push.vector.any()]
+    groups = [
+        [Branch(p.ids), *(Branch(p.ids, pushes[at].layer, len(p.ids) - 1, push=pushes[at].vector) for at in real)]
+        for p in prompts
+    ]
+    scores = model.run(groups, anchors.metric)[:, 0].unflatten(0, (len(prompts), -1))
+    deltas = torch.zeros(len(prompts), len(pushes))
+    deltas[:, real] = scores[:, 1:] - scores[:, :1]
+    return {"delta": deltas}
 
 
 def describe_sweep(sweep: Any, reference: float, share_of_norm: float | None = None) -> ScoreNumbers:

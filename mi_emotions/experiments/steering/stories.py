@@ -36,7 +36,7 @@ def steer_stories(
     }
     fixed, by_axis = effects.Range(STRENGTHS, STRENGTHS), {}
     ranges = dict.fromkeys(pushes.values(), fixed)
-    stories = judges.score_all(effects.dose_response(lab, ranges, list(lab.prompts), narrow=False)[0])
+    stories = judges.score_all(effects.dose_response(lab, ranges, list(lab.prompts), narrow=False)[0], axes.emotions)
     for axis, push in pushes.items():
         found = judges.follow(stories, axis, fixed.ends, lab.share_of_norm(push))
         by_axis[axis] = StudyAxis(**found, ablation_shift=found["ablation"], agreement=agreement[axis])

@@ -364,13 +364,14 @@ function fill(select, options) {
 async function refresh() {
   about = await answer("about");
   $("model").textContent = about.model;
+  $("sources").replaceChildren(...about.sources.map((sentence) => make("p", { className: "note" }, sentence)));
   $("missing").replaceChildren(...about.missing.map((name) => {
     const button = make("button", { id: `compute-${name}`, className: "small work", onclick: reporting(() => compute(name)) }, "Compute (takes minutes)");
     return make("p", {}, MISSING[name], " ", button);
   }));
   const feature = about.features ? [["feature", "an SAE feature"]] : [], sorted = (names) => [...names].sort();
   const probes = sorted(about.probes.map((probe) => probe.emotion)).map((name) => [`probe ${name}`, marked(name)]);
-  fill($("colour"), [...(about.axes?.labels ?? []).map((label) => [`axis ${label}`, label]), ...feature, ...probes]);
+  fill($("colour"), [...(about.axes?.colours ?? []).map((label) => [`axis ${label}`, label]), ...feature, ...probes]);
   fill($("extra"), [["", "nothing"], ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, isOfAxes(name) ? name : marked(name)])]);
   $("feature").max = $("coloured-feature").max = about.features - 1;
   showKey();
