@@ -10,9 +10,12 @@ import dis
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -92,6 +95,8 @@ class _Describer:
                 return self._function(thing)
             case MethodType():
                 return self._each([thing.__func__, thing.__self__])
+            case classmethod() | staticmethod():
+                return self.describe(thing.__func__)
             case partial():
                 return self._each([thing.func, thing.args, thing.keywords])
             case property():
@@ -132,17 +137,13 @@ class _Describer:
         visible = function.__globals__ | enclosed
         variables = {name: visible[name] for body in bodies for name in _variables_read(body) if name in visible}
         names = [name for body in bodies for name in body.co_names]
-        modules = [*variables.values(), *(sys.modules.get(name) for name in names)]
-        attributes = [value for module in modules for value in _attributes(module, names, ())]
-        bytecode = [self._bytecode(body, function.__doc__) for body in bodies]
-        return [bytecode, defaults, self.describe(variables), self._each(attributes)]
-
-    def _bytecode(self, code: CodeType, docstring: str | None) -> Any:
-        """A literal may name a data file beside the source file, as well as one in the working folder."""
-        constants = [one for one in code.co_consts if not isinstance(one, CodeType) and one != docstring]
-        folder = Path(code.co_filename).parent
-        files_beside = [_content(os.fspath(folder / one)) for one in constants if isinstance(one, str)]
-        return [self._each([code.co_code, code.co_names, code.co_varnames, constants]), files_beside]
+        imported = [module for body in bodies for module in _own_imports(body, function.__globals__.get("__package__"))]
+        attributes = [value for module in (*variables.values(), *imported) for value in _attributes(module, names, ())]
+        constants = [one for body in bodies for one in body.co_consts if not isinstance(one, CodeType)]
+        constants = [one for one in constants if not (isinstance(one, str) and one == function.__doc__)]
+        bytecode = [(body.co_code, body.co_names, body.co_varnames) for body in bodies]
+        files = _joined_files([Path(code.co_filename).parent, *constants, *variables.values(), *attributes])
+        return [defaults, files, self._each([bytecode, constants, variables, attributes])]
 
 
 def _state(thing: Any) -> Any:
@@ -173,6 +174,14 @@ def _content(name: str) -> str | None:
     return file_digest(Path(path)) if os.path.isfile(path) else None  # noqa: PTH113
 
 
+def _joined_files(values: Sequence[Any]) -> list[str]:
+    """A hash of each data file that is named by one of these values, within a folder that another of them names."""
+    names = [os.fspath(value) for value in values if isinstance(value, str | Path)]
+    files = [name for name in names if name.lower().endswith(DATA_FILES)]
+    joined = (_content(f"{folder}{os.sep}{file}") for folder in names for file in files)
+    return [content for content in joined if content]
+
+
 def _is_ours(module: str) -> bool:
     return module.partition(".")[0] == "mi_emotions"
 
@@ -185,12 +194,15 @@ def _our_code(module: str, qualified_name: str) -> str:
 def _is_a_library(module: str) -> bool:
     """Whether a module is installed, or comes with Python. A script, a notebook and a file beside them are neither."""
     package = module.partition(".")[0]
-    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
     if package == "__main__":
         return False
-    if package in sys.stdlib_module_names:
-        return not file.name or file.is_relative_to(sysconfig.get_path("stdlib"))
-    return bool({"site-packages", "dist-packages"} & set(file.parts))
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return _is_installed(file) if file else package in sys.stdlib_module_names
+
+
+def _is_installed(file: str) -> bool:
+    path = Path(file)
+    return path.is_relative_to(sysconfig.get_path("stdlib")) or bool({"site-packages", "dist-packages"} & {*path.parts})
 
 
 def _library_name(module: str, qualified_name: str) -> list[str]:
@@ -219,6 +231,19 @@ def _variables_read(code: CodeType) -> Iterator[str]:
     for instruction, following in pairwise(dis.get_instructions(code)):
         if instruction.opname in VARIABLE_READS and following.argval != "append":
             yield instruction.argval
+
+
+def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
+    """The modules that the code imports as it runs, leaving out libraries. They are imported now, to be followed."""
+    instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    for level, instruction in zip(instructions, instructions[2:], strict=False):
+        if instruction.opname != "IMPORT_NAME":
+            continue
+        name = "." * level.argval + instruction.argval
+        with suppress(ImportError, ValueError):  # the code may never get as far as that import
+            top = None if level.argval else find_spec(name.partition(".")[0])
+            if top is None or _is_ours(name) or not (top.origin and _is_installed(top.origin)):
+                yield import_module(name, package)
 
 
 def _attributes(module: Any, names: list[str], outer: tuple[Any, ...]) -> Iterator[Any]:

@@ -52,7 +52,7 @@ def run(name, folder):
     with model.steer(direction(model), 9):
         assert model.generate(TEXTS, 4) == [model.generate(text, 4)[0] for text in TEXTS]
     failed = [check.name for check in me.check(model) if not check.passed]
-    assert failed in ([], ["full recovery"])
+    assert failed in ([], ["full recovery"]) and not model.is_edited and not model.is_altered
     return {
         "path": "packed" if model.fast else "fallback",
         "why": "" if model.fast else model.why_not_packed,

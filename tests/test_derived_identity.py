@@ -158,17 +158,20 @@ def test_a_function_stands_for_every_value_that_it_holds(model):
 OWN = """
 import helpers
 from mi_emotions.identity import identity
-WORDS, CALLS = {"calm", "glad", "fine"}, []
+from pathlib import Path
+DATA, WORDS, CALLS = Path("data"), {"calm", "glad", "fine"}, []
 
 class Scale:
     factor = 2
-    def of(self, x):
-        return self.factor * x
+    @classmethod
+    def of(cls, x):
+        return cls.factor * x
 
 def work(n):
     '''A docstring.'''
     CALLS.append(n)
-    return Scale().of(helpers.count(WORDS)) + len(open("rows.csv").read())
+    from late import more
+    return Scale().of(helpers.count(WORDS)) + len(open("rows.csv").read() + (DATA / "more.csv").read_text()) + more()
 
 def blocks(result):
     return "A caption."
@@ -176,7 +179,17 @@ def blocks(result):
 before = identity(work)
 work(1)
 assert identity(work) == before
+print(before)
 """
+
+
+def write_own_files(folder):
+    (folder / "data").mkdir()
+    (folder / "own.py").write_text(OWN)
+    (folder / "helpers.py").write_text("def count(words):\n    return len(words) + ('a' in {'calm', 'sad'})")
+    (folder / "late.py").write_text("def more():\n    return 1")
+    for name in ("rows.csv", "data/more.csv"):
+        (folder / name).write_text("1")
 
 
 @pytest.mark.parametrize(
@@ -186,7 +199,9 @@ assert identity(work) == before
         ("own.py", "factor = 2", "factor = 3", True),
         ("own.py", "factor * x", "factor + x", True),
         ("helpers.py", "len(words)", "2 * len(words)", True),
+        ("late.py", "1", "22", True),
         ("rows.csv", "1", "22", True),
+        ("data/more.csv", "1", "22", True),
         ("own.py", "A caption", "Another caption", False),
         ("own.py", "'''A docstring.'''", "'''Another.'''\n    # And a comment.", False),
     ],
@@ -195,17 +210,12 @@ def test_a_researchers_own_code_is_followed(file, old, new, matters, tmp_path, m
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    for name, text in {
-        "own.py": OWN,
-        "helpers.py": "def count(words):\n    return len(words)",
-        "rows.csv": "1",
-    }.items():
-        Path(name).write_text(text)
+    write_own_files(tmp_path)
 
     def hashed():
         scope = {}
         exec(Path("own.py").read_text(), scope)
-        del sys.modules["helpers"]
+        del sys.modules["helpers"], sys.modules["late"]
         return scope["before"]
 
     before = hashed()
@@ -214,9 +224,7 @@ def test_a_researchers_own_code_is_followed(file, old, new, matters, tmp_path, m
 
 
 def test_the_hash_is_the_same_in_every_process(tmp_path):
-    (tmp_path / "own.py").write_text(OWN + "print(before)")
-    (tmp_path / "helpers.py").write_text("def count(words):\n    return len(words & {'calm', 'sad'})")
-    (tmp_path / "rows.csv").touch()
+    write_own_files(tmp_path)
     printed = {
         subprocess.check_output([sys.executable, "own.py"], cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": seed})
         for seed in "12"
@@ -256,6 +264,18 @@ def test_a_result_of_edited_weights_says_so_and_is_never_taken_for_that_of_the_f
     edited.save(tmp_path / "llama/flip")
     cli("flip", "--model", folders / "llama", "--study", study_file, "--out", tmp_path)
     assert me.FlipTest.load(tmp_path / "llama/flip").figures == original.figures
+
+
+@pytest.mark.parametrize(
+    ("module", "attribute", "value"),
+    [("mlp", "act_fn", torch.nn.Identity()), ("self_attn", "scaling", 0.0), ("mlp", "forward", lambda h: h * 0)],
+)
+def test_an_edit_that_touches_no_weight_counts_too(module, attribute, value, folders, study, tmp_path):
+    model = me.load(folders / "llama")
+    original = me.flip_test(model, study, store=tmp_path)
+    setattr(getattr(model.network.model.layers[1], module), attribute, value)
+    edited = me.flip_test(model, study, store=tmp_path)
+    assert edited.figures != original.figures and edited.record.model.revision is None
 
 
 def test_nor_is_one_of_a_steered_model_or_of_another_tokenizer(folders, study):

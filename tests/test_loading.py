@@ -120,6 +120,13 @@ def test_an_adapter_beside_a_whole_model_or_on_another_adapter_is_refused(tmp_pa
         me.load(save_adapter(with_lora(tiny.model("llama")), tiny.save("llama", tmp_path / "both"), base))
 
 
+def test_an_activated_lora_is_refused(tmp_path):
+    folder = save_adapter(with_lora(tiny.model("llama")), tmp_path / "mine", tiny.save("llama", tmp_path / "base"))
+    edit_json(folder / "adapter_config.json", alora_invocation_tokens=[5, 6], task_type="CAUSAL_LM")
+    with pytest.raises(me.InputError, match="activated LoRA"):
+        me.load(folder)
+
+
 def with_added_token(base):
     tokenizer = tiny.tokenizer("llama")
     tokenizer.add_tokens(["letter about"])
@@ -197,6 +204,13 @@ def test_that_template_is_downloaded_too(tmp_path):
     with Hub() as hub:
         hub.add("someone/small", move_template_to_json(ARCHITECTURES["Mistral 3"].save(tmp_path / "model")))
         subprocess.run([sys.executable, "-c", code], env=hub.env(tmp_path / "home"), check=True)
+
+
+def test_an_adapter_with_a_template_and_no_tokenizer_uses_that_template(tmp_path):
+    folder = save_adapter(with_lora(tiny.model("llama")), tmp_path / "mine", tiny.save("llama", tmp_path / "base"))
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[-1].content }} A:")
+    chat = me.load(folder).chat
+    assert chat.decode(chat.prompt("Hi.").ids) == "Q: Hi. A:"
 
 
 def test_an_adapter_whose_tokenizer_has_no_template_takes_that_of_its_base(tmp_path):

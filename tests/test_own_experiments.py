@@ -20,6 +20,7 @@ import mi_emotions as me
 
 class Settings(me.Settings):
     opening: str = "Well."
+    folder: str = "/data/secret"
 
 class Numbers(me.Numbers):
     score: float
@@ -120,7 +121,7 @@ def test_one_that_edits_the_weights_leaves_the_next_one_the_real_model(own):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_its_changed_texts_stay_out_of_its_record(own):
+def test_its_texts_and_paths_stay_out_of_its_record(own):
     me.run(runpy.run_path(str(own))["mine"], "model", opening="A secret.")
     assert [path.name for path in Path("results/model/mine").iterdir() if "secret" in path.read_text()] == [
         "inputs.json"
@@ -164,6 +165,11 @@ def test_a_table_comes_back_with_its_keys(table, record, tmp_path):
     Kept(record, table).save(tmp_path / "kept")
     assert_equal = pd.testing.assert_series_equal if isinstance(table, pd.Series) else pd.testing.assert_frame_equal
     assert_equal(Kept.load(tmp_path / "kept").table, table, check_index_type=False)
+
+
+def test_a_label_that_json_has_no_form_for_comes_back_as_its_text(record, tmp_path):
+    Kept(record, pd.crosstab(ROWS["kind"], pd.cut(ROWS["layer"], [0, 2, 4]))).save(tmp_path / "kept")
+    assert Kept.load(tmp_path / "kept").table.loc["a"].to_dict() == {"(0, 2]": 1, "(2, 4]": 1}
 
 
 def test_numbers_that_are_not_finite_come_back(record, tmp_path):

@@ -64,10 +64,23 @@ def test_so_is_a_feature_of_an_sae_that_was_named_for_browsing_until_its_files_c
     assert "has changed or is no longer there" in run("export", "a.gguf", "--feature", 5, status=2)
 
 
-def test_two_saes_stop_the_command_and_either_advice_works(run, study_file, finished):
+def test_a_browsed_sae_is_carried_to_new_weights_and_no_other_is_trained(finished, study_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished / "sae/blocks.2.hook_resid_pre", "theirs")
+    cli("features", "--model", tiny.save("gemma", "gemma"), "--study", study_file, "--sae", "theirs")
+    words = "export", "out.safetensors", "--feature", 5, "--model", "gemma"
+    cli(*words)
+    step, before = me.Direction.load("out.safetensors").step, stored_results()
+    tiny.save("gemma", "gemma", seed=1)
+    assert "pass --carry" in cli(*words, status=2) and "was carried over" in cli(*words, "--carry")
+    assert me.Direction.load("out.safetensors").step.equal(step) and stored_results() == before
+
+
+def test_two_saes_stop_the_command_and_either_advice_works(run, page, study_file, finished):
     run("sae", "--study", study_file, "--layer", 1)
     (browsed,) = RESULTS.glob("earlier/sae-*")
     said = run("generate", "Hi.", "--feature", 5, status=2)
+    assert page().at_hand == {"axes"}
     assert f"--sae {browsed} for the features" in said and f"--sae {RESULTS}/sae" in said
     assert_close(
         exported(run, "--feature", 5, "--sae", browsed)[0].step, me.TrainedSae.load(finished / "sae").feature(5).step

@@ -80,6 +80,8 @@ def _prompt(argument: str | None, text: str | None, study: Study) -> str | Conve
         raise InputError("Give one prompt: a text or a file, or a text after --text.")
     if argument is None or not names_a_file(argument):
         return _as_typed(argument or text or "")
+    if not os.path.lexists(os.path.expanduser(argument)):  # noqa: PTH111  (`Path` raises on a long text)
+        raise InputError(f"{argument} cannot be read: there is no such file. If it is the prompt, put it after --text.")
     units = list(islice(Texts(Path(argument), columns=study.columns).units(), 2))
     if len(units) != 1:
         raise InputError(f"{argument} must hold exactly one conversation or text.")

@@ -1,5 +1,6 @@
 """What made a result, and whether running a study now would make the same one. This imports no torch."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_origin
@@ -133,14 +134,18 @@ class _Setting(NamedTuple):
 
     @property
     def is_private_text(self) -> bool:
-        """Whether it holds the user's own words. In a researcher's own experiment, any changed text may."""
+        """Whether it may hold the user's own words or paths."""
         field = (self.experiment.settings if self.experiment else Study).model_fields.get(self.name)
         if field is None or get_origin(field.annotation) is Literal:
             return False
-        is_own = self.experiment is not None and not self.experiment.is_built_in
-        if not (self.mark(Private) or (is_own and b'"' in to_json(self.value))):
-            return False
-        return self.value != to_jsonable_python(field.get_default(call_default_factory=True), serialize_unknown=True)
+        is_changed = self.value != to_jsonable_python(
+            field.get_default(call_default_factory=True), serialize_unknown=True
+        )
+        if self.experiment is None or self.experiment.is_built_in:
+            return is_changed and bool(self.mark(Private))
+        # Nobody has marked a researcher's own settings, so only defaults that are single words count as public.
+        as_json = to_json(self.value)
+        return b'"' in as_json and (is_changed or bool(re.search(rb"[ /\\]", as_json)))
 
 
 def _each(settings: Json) -> Iterator[_Setting]:

@@ -1,6 +1,7 @@
 """A result's tables as CSV files, from which they come back with their index and their columns' labels."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -20,7 +21,7 @@ def flattened(table: Table) -> tuple[pd.DataFrame, Labels | None]:
 
     labels = Labels(
         index=[] if is_numbered else list(frame.index.names),
-        columns=frame.columns.tolist(),
+        columns=[_as_json(label) for label in frame.columns.tolist()],
         column_levels=list(frame.columns.names),
         is_series=frame is not table,
     )
@@ -34,6 +35,13 @@ def flattened(table: Table) -> tuple[pd.DataFrame, Labels | None]:
             name += "_"
         names.append(name)
     return flat.set_axis(names, axis="columns"), labels
+
+
+def _as_json(label: Any) -> Any:
+    """A label that JSON has no form for, such as an interval or a date, is kept as its text."""
+    if isinstance(label, tuple):
+        return tuple(map(_as_json, label))
+    return label if label is None or isinstance(label, str | int | float) else str(label)
 
 
 def text_columns(frame: pd.DataFrame) -> list[str]:

@@ -80,7 +80,9 @@ def _holds(network: Any, tensor: Tensor) -> bool:
 
 
 def require_adapter_of_weights(config: Any) -> None:
-    """A learned prompt lives outside the transformers model, which is all that we run."""
+    """Refuse an adapter that acts through PEFT's wrapper, since we run only the transformers model inside that."""
+    if getattr(config, "alora_invocation_tokens", None):
+        raise InputError("This is an activated LoRA, which only PEFT's own wrapper switches on, so it cannot be run.")
     if config.is_prompt_learning:
         raise InputError(
             "This adapter is a learned prompt or prefix. Only adapters of weights, such as LoRA, can be run."

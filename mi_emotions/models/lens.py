@@ -13,6 +13,9 @@ from transformers import AutoModelForCausalLM
 from mi_emotions.errors import InputError, first_line
 from mi_emotions.models import hardware, private
 
+LIBRARIES = ("transformers.", "transformer_lens.", "mi_emotions.", "accelerate.", "torch.nn.modules.")
+"""Hooks from these modules are part of how a model runs."""
+
 
 def sharing_weights(network: Any) -> Any:
     """A copy that can be changed freely and takes no memory of its own."""
@@ -33,18 +36,24 @@ def text_tower(network: Any) -> Any:
 
 
 def switches(network: nn.Module) -> list[Any]:
-    """All that is not a weight and could change what the modules compute, such as whether an adapter is on."""
-    plain = bool | int | float | str
-    found = []
+    """All that is not a weight and could change what the modules compute: each one's class and plain attributes, such
+    as whether an adapter is on."""
+    found: list[Any] = []
     for name, module in network.named_modules():
-        if not type(module).__module__.startswith(("torch.", "transformers.")):
-            for key, value in vars(module).items():
-                items = (
-                    value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-                )
-                if key != "training" and items and all(isinstance(item, plain) for item in items):
-                    found.append((name, key, str(value)))
+        found.append((name, type(module).__qualname__))
+        is_standard = type(module).__module__.startswith(("torch.", "transformers."))
+        for key, value in vars(module).items():
+            if key in ("training", "name_or_path") or (is_standard and key.startswith("_")):
+                continue
+            if _is_plain(value):
+                found.append((name, key, str(value)))
     return found
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a number or a text, or a collection of some."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return bool(items) and all(isinstance(item, int | float | str) for item in items)
 
 
 def bridge(network: Any, name: str) -> Any:
@@ -89,12 +98,14 @@ def unbridged(lens: Any) -> Any | None:
 
 
 def user_hooks(module: nn.Module) -> list[Any]:
-    """The hooks that a user has put on this model. The libraries' hooks and ours do not count."""
+    """The hooks that a user has put on this model, and any `forward` that they have replaced. The libraries' hooks and
+    ours do not count."""
     hooks = []
     for part in module.modules():
         hooks += getattr(part, "fwd_hooks", None) or []
-        for hook in private.forward_hooks(part):
-            if not getattr(hook, "__module__", "").startswith(("transformers.", "transformer_lens.", "mi_emotions.")):
+        replaced = [part.forward] if "forward" in vars(part) else []
+        for hook in (*private.forward_hooks(part), *replaced):
+            if not getattr(hook, "__module__", "").startswith(LIBRARIES):
                 hooks.append(hook)
     return hooks
 

@@ -11,7 +11,7 @@ from mi_emotions.errors import InputError
 from mi_emotions.models.sources import Source
 
 SAMPLE = "The bus left at 9, and we didn't catch it.\nNever mind!"
-CHAT_NAME = re.compile(r"[-_](instruct|chat|it)($|[-_])", re.IGNORECASE)
+CHAT_NAME = re.compile(r"([-_](instruct|chat)|gemma.*-it)($|[-_])", re.IGNORECASE)
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 """A tokenizer whose end-of-text token is one of these was tuned for chat."""
 
@@ -19,7 +19,9 @@ TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 def load_tokenizer(source: Source) -> Any:
     """The tokenizer of a model, with its chat template. An adapter takes from its base whatever it lacks."""
     if source.base and not any(source.folder.glob("tokenizer*.json")):
-        return load_tokenizer(source.base)
+        tokenizer = load_tokenizer(source.base)
+        tokenizer.chat_template = _template_in_files(source, may_download=False) or tokenizer.chat_template
+        return tokenizer
 
     tokenizer = source.pretrained(AutoTokenizer)
     # transformers may pick a class that gives no offsets, or one that rebuilds the tokenizer wrongly.
@@ -67,14 +69,8 @@ def _template_elsewhere(source: Source, tokenizer: Any) -> str | None:
     """The template that is kept for a multimodal model's processor, or by an adapter's base. A base model has none."""
     is_for_chat = bool(CHAT_NAME.search(source.name)) or tokenizer.eos_token in TURN_ENDS
     config = source.config()
-    may_download = is_for_chat or config.get_text_config() is not config
-    if file := source.file("chat_template.jinja", may_download):
-        return file.read_text("utf-8")
-    if file := source.file("chat_template.json", may_download):
-        try:
-            return json.loads(file.read_bytes())["chat_template"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"The chat_template.json of {source.name} is damaged.") from error
+    if template := _template_in_files(source, may_download=is_for_chat or config.get_text_config() is not config):
+        return template
     if source.base:
         return load_tokenizer(source.base).chat_template
     if is_for_chat:
@@ -83,4 +79,15 @@ def _template_elsewhere(source: Source, tokenizer: Any) -> str | None:
             "template. Put one beside the weights as chat_template.jinja. To run it on plain text, give `me.load` its "
             "tokenizer."
         )
+    return None
+
+
+def _template_in_files(source: Source, may_download: bool) -> str | None:
+    if file := source.file("chat_template.jinja", may_download):
+        return file.read_text("utf-8")
+    if file := source.file("chat_template.json", may_download):
+        try:
+            return json.loads(file.read_bytes())["chat_template"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"The chat_template.json of {source.name} is damaged.") from error
     return None

@@ -14,6 +14,7 @@ from torch import Tensor
 from mi_emotions.data import builtin
 from mi_emotions.data.conversations import Message
 from mi_emotions.data.texts import Texts
+from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.sae import SAE
@@ -89,8 +90,14 @@ class Chatting(Workbench):
         super().__init__(study, plane, layer, unchecked)
         self.at_hand: set[str] = set()
         begin(self.model(), self.store)
-        for part in [part for part, experiment in self.parts.items() if self.has(experiment)]:
-            self.compute(part)
+        for part, experiment in self.parts.items():
+            try:
+                if self.has(experiment):
+                    self.compute(part)
+            except InputError as doubt:
+                if (part == "axes" and plane) or (part == "features" and study.features.sae):
+                    raise
+                self.say(f"The page starts without the {part}. {doubt}")
 
     def compute(self, part: str) -> None:
         """Take one of the `parts` in hand, and fit it first if it is not stored."""

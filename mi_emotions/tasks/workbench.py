@@ -225,9 +225,10 @@ class Workbench(Runner):
         if (folder / "latents.csv").exists() and (folder / RECORD).exists():
             return ChosenSae(dictionary, SAE.result.load(folder).latents)
         for place, record in stored_records(self.folder, FEATURES.name):
-            if _lists_features_of(record, source) and self._is_of_this_model(record):
+            if _lists_features_of(record, source) and (self.study.features.carry or self._is_of_this_model(record)):
                 return ChosenSae(dictionary, FEATURES.result.load(place).latents)
         self.say("Its features' largest activations are not stored, so `features` runs first.")
+        self.study = self.study.updated(FEATURES.name, sae=source)
         return ChosenSae(dictionary, self.compute_beside(FEATURES).latents)
 
     def feature(self, index: int) -> Direction:
