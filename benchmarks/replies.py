@@ -32,7 +32,9 @@ class Work:
         self.rows = [(prompt, strength) for prompt in model.prompts(prompts) for strength in STRENGTHS]
 
     def ours(self):
-        requests = [Request(prompt, 0, self.model.pushing(self.direction, strength)) for prompt, strength in self.rows]
+        requests = [
+            Request(prompt, 0, self.model.steering_edits(self.direction, strength)) for prompt, strength in self.rows
+        ]
         return self.model.replies(requests, self.steps, 0)
 
     def generate(self, network):

@@ -9,8 +9,8 @@ import typer
 import mi_emotions as me
 from benchmarks import patching, reading, replies, sae, timing
 from mi_emotions.models.aliases import DEFAULT_MODEL
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.hardware import dtype_name
-from mi_emotions.models.unchanging import unchanging
 
 BENCHMARKS = {
     "float32": {"sweep": patching.last_token, "grid": patching.grid},
@@ -39,7 +39,7 @@ def main(
             replies.require_agreement(loaded)
             reading.require_agreement(loaded)
         for name in (name for name in benchmarks if not only or name in only):
-            with unchanging():
+            with frozen_weights():
                 row = {"dtype": dtype_name(loaded.dtype), "repeats": repeats} | benchmarks[name](loaded)
             timing.keep({name: row}, out / "bench.json", loaded.id.name, loaded.device.type, PEERS)
         del loaded

@@ -21,9 +21,9 @@ import mi_emotions as me
 from benchmarks import timing
 from mi_emotions import progress
 from mi_emotions.data import builtin
-from mi_emotions.experiments.circumplex.stories import story_set
 from mi_emotions.experiments.sae.run import StoryTokens
 from mi_emotions.framework.settings import middle_layer
+from mi_emotions.materials.stories import story_set
 from mi_emotions.sae import training
 from mi_emotions.sae.tokens import Moments
 

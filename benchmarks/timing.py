@@ -12,7 +12,7 @@ from warnings import catch_warnings
 import torch
 
 from mi_emotions.models import hardware, lens
-from mi_emotions.models.unchanging import Kept, unchanging
+from mi_emotions.models.frozen_weights import WeightCache, frozen_weights
 
 REPEATS = 2
 OURS, KERNEL = "ours", ", with our kernel"
@@ -49,14 +49,14 @@ def largest_difference(ours, theirs):
 
 def networks(model):
     """The transformers model as it ships, and with our matrix products and our layout of its weights."""
-    fast, weights = hardware.with_fast_linears(lens.sharing_weights(model.network)), Kept()
+    fast, weights = hardware.with_fast_linears(lens.sharing_weights(model.network)), WeightCache()
     for module in filter(hardware.is_plain_linear, fast.modules()):
-        module.forward = unchanging(weights)(module.forward)
+        module.forward = frozen_weights(weights)(module.forward)
     return {"": model.network, KERNEL: fast}
 
 
 def bridges(model):
-    """The same for TransformerLens, inside an `unchanging` block."""
+    """The same for TransformerLens, inside an `frozen_weights` block."""
     fast = hardware.with_fast_linears(lens.sharing_weights(model.network))
     return {"": model.lens, KERNEL: lens.bridge(fast, model.id.name)}
 
@@ -82,7 +82,7 @@ def peak_flops(dtype, device):
     layers = [torch.nn.Linear(2048, 2048, False, device, dtype) for _ in range(2)]
     hardware.with_fast_linears(layers[1])
     x = torch.randn(2048, 2048, device=device).to(dtype)
-    with unchanging(), torch.no_grad():
+    with frozen_weights(), torch.no_grad():
         return 4 * 2 * 2048**3 / min(timed(lambda f=f: [f(x) for _ in range(4)])[0] for f in layers * 4)
 
 

@@ -14,7 +14,7 @@ from mi_emotions.data import builtin
 from mi_emotions.experiments.steering.judging import AXES, REQUESTS
 from mi_emotions.methods import effects, statistics
 from mi_emotions.methods.scorers import Rater
-from mi_emotions.methods.trials import Lab, Push, Trial
+from mi_emotions.methods.trials import Intervention, Trial, TrialRunner
 from mi_emotions.tasks.workbench import Workbench
 
 COST = 1.25
@@ -22,12 +22,14 @@ COST = 1.25
 STRENGTHS = (1, 2, 3, 4, 6, 8, 12)
 
 
-class Capping(Lab):
+class Capping(TrialRunner):
     """A cap only lowers, so the upper side caps the opposite direction. Three layers share the strength."""
 
     def edits(self, push, strength):
         if push.options.get("way") == "cap":
-            return self.model.pushing(push.direction if strength < 0 else -push.direction, -abs(strength), way="cap")
+            return self.model.steering_edits(
+                push.direction if strength < 0 else -push.direction, -abs(strength), way="cap"
+            )
         return super().edits(push, strength / len(push.options.get("layers", [0])))
 
 
@@ -46,7 +48,7 @@ def main(model: str = "smollm2-360m", out: Path = Path("results"), layer: int = 
     runner = Workbench(me.Study(model=model, out=out))
     plane, loaded, rows = runner.plane, runner.model(), []
     layer = layer or plane.numbers.chosen_layer - round(0.1 * loaded.n_layers)
-    lab = Capping(loaded, runner.store, dict(enumerate(builtin.story_prompts()[:: effects.TUNING_EVERY] * 2)))
+    trial_runner = Capping(loaded, runner.store, dict(enumerate(builtin.story_prompts()[:: effects.TUNING_EVERY] * 2)))
     ways = {way: {"way": way} for way in ("add", "rotate", "set", "cap")}
     ways |= {
         "add, at every position": {"where": "all"},
@@ -54,15 +56,15 @@ def main(model: str = "smollm2-360m", out: Path = Path("results"), layer: int = 
     }
     for at, axis in enumerate(AXES):
         pushes, rater = (
-            [Push(name, plane.axes_at(layer).axis(axis), options) for name, options in ways.items()],
+            [Intervention(name, plane.axes_at(layer).axis(axis), options) for name, options in ways.items()],
             Rater(at),
         )
-        table = effects.fluent_ranges(lab, pushes, list(lab.prompts), STRENGTHS)[0]
-        asked = lab.run(
+        table = effects.fluent_ranges(trial_runner, pushes, list(trial_runner.prompts), STRENGTHS)[0]
+        asked = trial_runner.run(
             [
                 Trial("", "ask", sign, seed, request=text)
                 for sign, text in zip((-1, 1), REQUESTS[axis], strict=True)
-                for seed in lab.prompts
+                for seed in trial_runner.prompts
             ],
             "",
         )

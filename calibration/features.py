@@ -9,11 +9,11 @@ from calibration.models import bundled_words, random_model
 from calibration.worlds import COSTLY, Draw, World
 from mi_emotions.data import builtin
 from mi_emotions.experiments.features.run import feature_verdicts
-from mi_emotions.experiments.sae.run import quality_verdict
 from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import split_stories
 from mi_emotions.sae import quality, selectivity
+from mi_emotions.sae.quality import quality_verdict
 
 D_SAE, TOP = 240, 10
 

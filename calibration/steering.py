@@ -16,8 +16,8 @@ from mi_emotions.experiments.steering.judging import AXES, REQUESTS, Judges
 from mi_emotions.experiments.steering.score import RANDOM_DIRECTIONS, describe_sweep, score_verdict
 from mi_emotions.experiments.steering.stories import steer_stories
 from mi_emotions.methods import effects
-from mi_emotions.methods.axes import Axes, Site
-from mi_emotions.methods.trials import Lab, Push
+from mi_emotions.methods.axes import Axes, ReadoutSpec
+from mi_emotions.methods.trials import Intervention, TrialRunner
 from mi_emotions.models.edits import Edit
 from mi_emotions.models.model_id import ModelId
 
@@ -26,7 +26,7 @@ MODEL = ModelId("planted", None, "0", D_MODEL, 20)
 
 
 @dataclass
-class Writer(Lab):
+class Writer(TrialRunner):
     """Its stories are two numbers, valence and arousal, which `Reader` reads back."""
 
     seed: int = 0
@@ -59,10 +59,10 @@ class Writer(Lab):
         self.levels = self.random.normal(0, self.spread, (self.count, 2))
         tokens = torch.from_numpy(self.random.normal(size=(D_MODEL, D_MODEL))).float().expand(MODEL.n_layers, -1, -1)
         self.model = SimpleNamespace(
-            pushing=lambda direction, strength, **_: (Edit(direction, strength),),
+            steering_edits=lambda direction, strength, **_: (Edit(direction, strength),),
             ablation=lambda direction, share: Edit(direction, ablation=share),
-            ordinary_tokens=tokens,
-            ordinary_norm=lambda layer: 100,
+            reference_activations=tokens,
+            reference_norm=lambda layer: 100,
         )
 
     def _story(self, trial):
@@ -90,7 +90,7 @@ class Reader(Judges):
 
 def axes_at(layer):
     pair, zero = torch.eye(2, D_MODEL), torch.zeros(D_MODEL)
-    site = Site(MODEL, layer, "story", "", "")
+    site = ReadoutSpec(MODEL, layer, "story", "", "")
     return Axes(site, AXES, "sigma", ("a", "b"), pair, torch.ones(2), zero, pair, zero + 1, pair, zero[:2])
 
 
@@ -114,7 +114,7 @@ def stories(seed, count=12, r=0.9, **planted):
 
 def effect(seed, **planted):
     """Two-sided, as `me.effect` and `behaviour` are by default, on the 24 items that `behaviour` has."""
-    writer, push = Writer(seed, 24, **planted), Push("valence", axes_at(13).valence, {}, REQUESTS["valence"])
+    writer, push = Writer(seed, 24, **planted), Intervention("valence", axes_at(13).valence, {}, REQUESTS["valence"])
     tuning, reported = effects.split(writer.prompts)
     ranges = effects.fluent_ranges(writer, [push], tuning, [1, 2, 4, 8])[1]
     table, ranges = effects.dose_response(writer, ranges, reported)

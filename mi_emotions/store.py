@@ -31,7 +31,7 @@ from mi_emotions.identity import identities, identity
 
 FORMAT_VERSION = 1
 
-Job = TypeVar("Job")
+Batch = TypeVar("Batch")
 Tensors = dict[str, Tensor]
 
 log = logging.getLogger(__name__)
@@ -78,12 +78,12 @@ def gather(paths: Sequence[Path], name: str) -> Tensor:
     return torch.cat([read_tensor(path, name) for path in paths])
 
 
-def chunks(items: Iterable[Job], size: int) -> Iterator[Sequence[Job]]:
+def chunks(items: Iterable[Batch], size: int) -> Iterator[Sequence[Batch]]:
     remaining = iter(items)
     return iter(lambda: list(islice(remaining, size)), [])
 
 
-def even_chunks(items: Sequence[Job], most: int) -> list[Sequence[Job]]:
+def even_chunks(items: Sequence[Batch], most: int) -> list[Sequence[Batch]]:
     """As few chunks as `chunks` makes, but of like size, so that no batch is nearly empty."""
     return list(chunks(items, ceil(len(items) / ceil(len(items) / most)))) if items else []
 
@@ -139,13 +139,15 @@ class Store:
         self._release = None
 
     def map(
-        self, kind: str, key: Any, jobs: Iterable[Job], compute: Callable[[Job], Tensors], label: str = ""
+        self, kind: str, key: Any, jobs: Iterable[Batch], compute: Callable[[Batch], Tensors], label: str = ""
     ) -> list[Path]:
         """`shards`, for work that also depends on something that `compute` does not hold, such as a database's
         version. That goes in `key`."""
         return self.shards(kind, lambda pair: compute(pair[1]), [(key, job) for job in jobs], label)
 
-    def shards(self, kind: str, compute: Callable[[Job], Tensors], jobs: Iterable[Job], label: str = "") -> list[Path]:
+    def shards(
+        self, kind: str, compute: Callable[[Batch], Tensors], jobs: Iterable[Batch], label: str = ""
+    ) -> list[Path]:
         """The file of `compute(job)` for each job, in the cache's folder `kind`. A file is reused for as long as the
         job, the code of `compute` and all the values that it holds are the same."""
         jobs = list(jobs)

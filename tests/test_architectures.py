@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions.models.generation import Request, generate_tokens
-from mi_emotions.models.plain import Plain
+from mi_emotions.models.hooked_backend import HookedBackend
 
 TABLE = Path(__file__).with_name("architectures.json")
 """What happens to each, which `make docs` prints. `RECORD_ARCHITECTURES=1` writes it from what the tests find."""
@@ -54,8 +54,8 @@ def run(name, folder):
     failed = [check.name for check in me.check(model) if not check.passed]
     assert failed in ([], ["full recovery"]) and not model.is_edited and not model.is_altered
     return {
-        "path": "packed" if model.fast else "fallback",
-        "why": "" if model.fast else model.why_not_packed,
+        "path": "packed" if model.packed else "fallback",
+        "why": "" if model.packed else model.why_not_packed,
         "patching": not failed,
     }
 
@@ -74,7 +74,7 @@ def live(name):
 
 @pytest.mark.parametrize("name", ["Gemma 3 multimodal", "Qwen3.5", "Mistral 3"])
 def test_a_live_multimodal_model_runs_on_its_text_tower(name):
-    assert bool(live(name).fast) == (name != "Qwen3.5") and all(check.passed for check in me.check(live(name)))
+    assert bool(live(name).packed) == (name != "Qwen3.5") and all(check.passed for check in me.check(live(name)))
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "DeepSeek-R1 distil", "gpt-oss"])
@@ -101,8 +101,10 @@ def test_patching_is_refused_where_information_bypasses_the_stream(study):
 
 
 def test_a_cache_that_is_wrong_fails_the_decoding_check(monkeypatch):
-    real = Plain.decoder
-    monkeypatch.setattr(Plain, "decoder", lambda self, prompts, *rest: real(self, [ids[1:] for ids in prompts], *rest))
+    real = HookedBackend.decoder
+    monkeypatch.setattr(
+        HookedBackend, "decoder", lambda self, prompts, *rest: real(self, [ids[1:] for ids in prompts], *rest)
+    )
     assert {check.name for check in me.check(live("gpt-oss")) if not check.passed} == {"decoding"}
 
 
@@ -113,7 +115,7 @@ def test_the_fallback_passes_each_token_once_and_equals_running_the_whole_text(n
     model.lens.add_hook("blocks.0.hook_resid_pre", lambda h, hook: seen.append(h.shape[1]))
     cached = generate_tokens(model.backend, requests, 12, 0.8, ())
     assert sum(seen) == len(requests[1].prompt.ids) + 11
-    monkeypatch.setattr(Plain, "decoder", lambda *given: Plain.uncached_decoder(*given[:4]))
+    monkeypatch.setattr(HookedBackend, "decoder", lambda *given: HookedBackend.uncached_decoder(*given[:4]))
     assert generate_tokens(model.backend, requests, 12, 0.8, ()) == cached
 
 

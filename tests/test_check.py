@@ -11,7 +11,7 @@ from mi_emotions.models import edits, fast, packing
 
 def fresh(family="llama"):
     model = me.load(tiny.model(family), tokenizer=tiny.tokenizer(family))
-    assert model.fast
+    assert model.packed
     return model
 
 
@@ -55,17 +55,17 @@ def test_packed_sweep(monkeypatch):
 
 def test_packed_sweep_beyond_the_window():
     model = me.load(tiny.model("gemma", sliding_window=100), tokenizer=tiny.tokenizer("gemma"))
-    model.fast.windows = [window and 101 for window in model.fast.windows]
+    model.packed.windows = [window and 101 for window in model.packed.windows]
     assert failed(model) == {"packed sweep"}
 
 
 def test_steering_site(monkeypatch):
-    class OneLayerLate(edits.Steering):
+    class OneLayerLate(edits.BatchEdits):
         def __init__(self, *given):
             super().__init__(*given)
             self.changes = {layer + 1: change for layer, change in self.changes.items()}
 
-    monkeypatch.setattr("mi_emotions.models.model.Steering", OneLayerLate)
+    monkeypatch.setattr("mi_emotions.models.model.BatchEdits", OneLayerLate)
     assert failed(fresh()) == {"steering site"}
 
 

@@ -46,7 +46,7 @@ def test_an_adapter_counts_for_as_long_as_it_is_on(target, study, tmp_path):
     on = now()
     with network.disable_adapter():
         off = now()
-    assert model.fast and on[0] == now()[0] != off[0] and torch.allclose(on[1], off[1]) == (target != "lm_head")
+    assert model.packed and on[0] == now()[0] != off[0] and torch.allclose(on[1], off[1]) == (target != "lm_head")
 
 
 def test_an_adapter_folder_loads_and_its_revision_follows_its_base(tmp_path):
@@ -56,7 +56,7 @@ def test_an_adapter_folder_loads_and_its_revision_follows_its_base(tmp_path):
     model = me.load(tmp_path / "mine")
     assert_close(model.score("Hi.", lambda x: x), logits(network, model), **CLOSE)
     tiny.save("llama", base, seed=1)
-    assert model.fast and model.id.name == "mine" and me.load(tmp_path / "mine").id.revision != model.id.revision
+    assert model.packed and model.id.name == "mine" and me.load(tmp_path / "mine").id.revision != model.id.revision
 
 
 class Int8Params(torch.nn.Parameter):

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.data.conversations import messages_of
 from mi_emotions.data.texts import Texts
-from mi_emotions.models.plain import Plain
+from mi_emotions.models.hooked_backend import HookedBackend
 
 TEXTS = [
     "The boiler broke again.",
@@ -79,11 +79,13 @@ def test_a_conversation_goes_wherever_a_text_does(model):
 @pytest.mark.parametrize("pack_rows", [1024, 60])
 def test_walking_the_turns_equals_running_each_alone(name, pack_rows):
     model = me.load(ARCHITECTURES[name].model(), tokenizer=ARCHITECTURES[name].tokenizer())
-    model.fast.pack_rows, messages = pack_rows, messages_of(chat(TEXTS + TEXTS[::-1], "Be brief."))
+    model.packed.pack_rows, messages = pack_rows, messages_of(chat(TEXTS + TEXTS[::-1], "Be brief."))
     prompts = [
         model.chat.turn(messages[:end], "Well?", "It is") for end in range(2, len(messages) + 1)
     ] + model.prompts("Hi.")
-    assert_close(list(model.walk(prompts, [1, 3])), list(Plain(model.lens).walk(prompts, [1, 3])), atol=1e-4, rtol=1e-4)
+    assert_close(
+        list(model.walk(prompts, [1, 3])), list(HookedBackend(model.lens).walk(prompts, [1, 3])), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -107,7 +109,7 @@ def test_no_later_turn_affects_an_earlier_one(family, study):
 
 def test_the_work_grows_with_the_length_of_a_conversation_not_its_square(model, study):
     axes, rows = me.circumplex(model, study).axes, []
-    with model.fast.backbone.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
+    with model.packed.backbone.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
         me.read(model, axes, chat(TEXTS[:4] * 2))
         short = sum(rows)
         me.read(model, axes, chat(TEXTS[:4] * 20))

@@ -23,11 +23,10 @@ from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions import source_code
-from mi_emotions.experiments.circumplex import stories
-from mi_emotions.experiments.flip import contrast
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.origins import code_version
 from mi_emotions.identity import identity
+from mi_emotions.materials import contrast, stories
 from mi_emotions.methods import readouts, replies
 from mi_emotions.models import hashing
 from mi_emotions.sae import tokens, training
@@ -73,13 +72,13 @@ def changed_by(monkeypatch):
     ("module", "old", "new", "work", "results"),
     [
         (
-            "experiments.flip.contrast",
+            "materials.contrast",
             "scores[:, :2] - scores",
             "scores[:, :2] + scores",
             {"gaps"},
             ["flip", "patching", "steering"],
         ),
-        ("experiments.circumplex.stories", "creative writer", "poet", {"stories"}, ["circumplex", "sae", "probes"]),
+        ("materials.stories", "creative writer", "poet", {"stories"}, ["circumplex", "sae", "probes"]),
         ("sae.topk", "def step(", "@torch.no_grad()\n    def step(", {"training"}, ["sae", "features"]),
         ("models.generation", "TOP_K = 50", "TOP_K = 40", set(WORK) - {"training"}, ["steering", "behaviour"]),
         (
@@ -102,13 +101,13 @@ def test_an_edit_of_the_source_discards_just_the_work_that_reaches_it(module, ol
     ("module", "old", "new"),
     [
         ("report.drawing", "BLUE", "NAVY"),
-        ("experiments.circumplex.plots", "figure", "picture"),
+        ("report.planes", "figure", "picture"),
         ("experiments.flip.report", "Plot(", "Fold("),
         ("models.model", "must be at least 1", "must be 1 or more"),
         ("models.model", "a list of layers", "some layers"),
         ("models.model", "One reply a prompt", "A reply for each prompt"),
         ("models.network", "runs on slower hook loops", "is slower"),
-        ("models.fast", "LOGIT_ROWS = 256", "# A comment.\nLOGIT_ROWS = (256)"),
+        ("models.packed_backend", "LOGIT_ROWS = 256", "# A comment.\nLOGIT_ROWS = (256)"),
         ("cli.app", "out of memory", "no memory"),
     ],
 )
@@ -117,7 +116,7 @@ def test_an_edit_of_a_plot_or_a_message_discards_nothing(module, old, new, chang
 
 
 def test_a_note_in_a_result_is_written_again_from_the_stored_activations(changed_by):
-    changed = changed_by("experiments.flip.contrast", "Anchors dropped from", "Anchors left out of")
+    changed = changed_by("materials.contrast", "Anchors dropped from", "Anchors left out of")
     assert "flip result" in changed and not changed & set(WORK)
 
 
@@ -130,7 +129,7 @@ def test_a_command_follows_an_edit_of_the_package(folders, study_file, tmp_path)
         return pd.read_csv(tmp_path / "results/llama/flip/gaps.csv")["gap"]
 
     before = gaps()
-    file = package / "experiments/flip/contrast.py"
+    file = package / "materials/contrast.py"
     file.write_text(file.read_text().replace("scores[:, :2] - scores[:, 2:]", "scores[:, 2:] - scores[:, :2]"))
     assert gaps().equals(-before)
 

@@ -48,7 +48,7 @@ def test_every_experiment_puts_its_tensors_in_the_right_place(gpu, family, study
         me.layer_dissociation(model, study),
         me.steering(model, study, plane=plane),
     ]
-    assert model.backend is model.fast is not None and {result.record.device for result in results} == {"mps"}
+    assert model.backend is model.packed is not None and {result.record.device for result in results} == {"mps"}
     assert all(check.passed for check in me.check(model)) and len(me.read(model, plane.axes, ["Hi."])) == 1
     model.lens.add_hook("blocks.0.hook_resid_pre", lambda h, hook: h)
     with model.steer(plane.axes.valence, 1):
@@ -78,7 +78,7 @@ def test_tensorfloat32_passes_the_checks_and_shares_no_activations_with_float32(
     model = me.load(tiny.model(family), tokenizer=tiny.tokenizer(family))
     exact = model.key()
     with TensorFloat32(), torch.no_grad():
-        assert model.fast and all(check.passed for check in me.check(model)) and model.key() != exact
+        assert model.packed and all(check.passed for check in me.check(model)) and model.key() != exact
 
 
 @pytest.mark.parametrize(

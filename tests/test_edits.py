@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions.models.generation import Request, generate_tokens
-from mi_emotions.models.plain import Plain
+from mi_emotions.models.hooked_backend import HookedBackend
 
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 CHAT = chat(TEXTS[:3], "Be brief.")
@@ -56,7 +56,7 @@ def test_each_place_is_steered_and_no_other(family, where):
     moved = (cached - model.cache([CHAT], [1])[1][0]).norm(dim=-1) > 0.1
     assert moved.nonzero()[:, 0].tolist() == [at for at in positions if at <= last]
     mixed = [Request(prompt, 0, edits), Request(prompt), Request(model.prompts(chat(TEXTS[:1], "Go."))[0], 0, edits)]
-    assert generate_tokens(model.fast, mixed, 4, 0, ()) == generate_tokens(Plain(model.lens), mixed, 4, 0, ())
+    assert generate_tokens(model.packed, mixed, 4, 0, ()) == generate_tokens(HookedBackend(model.lens), mixed, 4, 0, ())
 
 
 def test_each_way_does_what_it_says(model):
@@ -66,13 +66,13 @@ def test_each_way_does_what_it_says(model):
         with model.steer(push, strength, where="all", **how):
             return model.cache(TEXTS[2], [2])[2][0]
 
-    level, added = model.ordinary_tokens[2].mean(0) @ push.vector + 0.1 * push.scale, before + 3 * push.step
+    level, added = model.reference_activations[2].mean(0) @ push.vector + 0.1 * push.scale, before + 3 * push.step
     assert_close(after(3, way="rotate"), added * (before.norm(dim=-1) / added.norm(dim=-1))[:, None], **CLOSE)
     assert_close(after(0.1, way="set") @ push.vector, level.expand(len(before)), **CLOSE)
     assert_close(after(0.1, way="cap") @ push.vector, (before @ push.vector).clamp(max=level), **CLOSE)
     assert_close(
         (after(0.05, unit="norm") - before).norm(dim=-1).mean(),
-        0.05 * model.ordinary_tokens[2].norm(dim=-1).mean(),
+        0.05 * model.reference_activations[2].norm(dim=-1).mean(),
         **CLOSE,
     )
 

@@ -13,7 +13,7 @@ import mi_emotions as me
 from calibration.steering import Writer, axes_at
 from mi_emotions.data import builtin
 from mi_emotions.methods import effects, scorers
-from mi_emotions.methods.trials import ChoiceLab, Push, Trial
+from mi_emotions.methods.trials import ChoiceRunner, Intervention, Trial
 
 PROMPTS = builtin.story_prompts()[:12]
 
@@ -83,8 +83,8 @@ def test_a_classifier_gives_the_log_odds_of_its_label(folders, model):
 
 
 def test_a_choice_is_the_mean_over_both_orders(model):
-    lab, (a, b) = (
-        ChoiceLab(model, me.Store(), {0: "Tea?"}, {0: ("Yes", "No")}),
+    trial_runner, (a, b) = (
+        ChoiceRunner(model, me.Store(), {0: "Tea?"}, {0: ("Yes", "No")}),
         (model.chat.single_tokens(letter) for letter in "AB"),
     )
     asked = [
@@ -93,7 +93,7 @@ def test_a_choice_is_the_mean_over_both_orders(model):
     ]
     with model.steer(direction(model), 2):
         odds = model.score(asked, lambda x: x[:, a].logsumexp(-1) - x[:, b].logsumexp(-1))
-    found = lab.run([Trial("", "steer", 2, 0, model.pushing(direction(model), 2))], "")
+    found = trial_runner.run([Trial("", "steer", 2, 0, model.steering_edits(direction(model), 2))], "")
     assert found["choice"][0] == pytest.approx(float(odds[0] - odds[1]) / 2, abs=1e-4)
     assert me.effect(model, direction(model), PROMPTS, me.Choice(("Yes", "No"))).numbers.units == 9
 
@@ -136,7 +136,7 @@ def test_masking_spares_words_that_name_no_feeling():
 
 
 def test_a_range_loses_the_ends_that_are_not_fluent_on_the_reported_prompts():
-    writer, push = Writer(breaks=(-3, 20)), Push("valence", axes_at(13).valence)
+    writer, push = Writer(breaks=(-3, 20)), Intervention("valence", axes_at(13).valence)
     chosen = effects.Range([-4, -2, 2, 4], [-4, -2, 2, 4])
     table, ranges = effects.dose_response(writer, {push: chosen}, list(writer.prompts))
     assert ranges[push].ends == (-2, 4) and set(table.loc[table["condition"] == "random", "strength"]) == {-2, 4}

@@ -12,7 +12,7 @@ from test_conversations import chat
 import mi_emotions as me
 from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.server import application, listen
-from mi_emotions.models.backend import Recall
+from mi_emotions.models.backend import KVCache
 from mi_emotions.models.generation import Request, stream_tokens
 from mi_emotions.tasks.chatting import Chatting
 
@@ -37,15 +37,15 @@ def texts(events):
 
 
 def test_a_recalled_prefix_and_watching_change_no_token(each_model):
-    model, recall, watched = each_model, Recall(), {1: None, 2: None}
+    model, kv_cache, watched = each_model, KVCache(), {1: None, 2: None}
     for turns in (TALK[:1], TALK, chat(["Something else."])):
         prompt = model.chat.transcript(turns)
-        requests = [Request(prompt, 1), Request(prompt, 1, model.pushing(direction(model), 3))]
-        made = torch.stack([*stream_tokens(model.backend, requests, 6, 0.7, watched, recall)], 1)
+        requests = [Request(prompt, 1), Request(prompt, 1, model.steering_edits(direction(model), 3))]
+        made = torch.stack([*stream_tokens(model.backend, requests, 6, 0.7, watched, kv_cache)], 1)
         assert made.equal(torch.stack([*stream_tokens(model.backend, requests, 6, 0.7)], 1))
         seen = model.cache([prompt.followed_by(made[0, :-1].tolist())], [2])[2][0][-1]
         torch.testing.assert_close(watched[2][0], seen, atol=1e-3, rtol=1e-3)
-        assert recall.ids == prompt.ids[:-1]
+        assert kv_cache.ids == prompt.ids[:-1]
 
 
 def test_two_tabs_at_once_each_get_what_generate_gives(ask, bench):

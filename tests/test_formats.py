@@ -17,9 +17,9 @@ from conftest import RESULTS
 import mi_emotions as me
 from docs.tables import DOCS, pages
 from mi_emotions import store
-from mi_emotions.experiments.circumplex.stories import read_generated
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.reporting import write_report
+from mi_emotions.materials.stories import read_generated
 
 ROOT = Path(__file__).parent.parent
 

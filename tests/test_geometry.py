@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
-from mi_emotions.experiments.circumplex.stories import names_emotion
+from mi_emotions.materials.stories import names_emotion
 from mi_emotions.methods.alignment import left_out_r
-from mi_emotions.methods.axes import Site
+from mi_emotions.methods.axes import ReadoutSpec
 from mi_emotions.methods.geometry import TEXT_SHRINKAGE, Emotions, EmotionVectors, RatedTexts
 from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.plane import Dataset, LayerSearch
@@ -27,7 +27,7 @@ EMOTIONS = Emotions.build(list(builtin.RATINGS), builtin.RATINGS)
 DATASET = Dataset(EMOTIONS, EMOTIONS.index([story.emotion for story in STORIES]), split_stories(STORIES))
 RATINGS = torch.from_numpy(EMOTIONS.ratings[DATASET.labels]).float()
 PLANE = torch.linalg.qr(torch.randn(64, 2, generator=torch.Generator().manual_seed(0))).Q.T
-SITE = Site(ModelId("planted", None, "0", 64, 6), 4, "cued", "", "")
+SITE = ReadoutSpec(ModelId("planted", None, "0", 64, 6), 4, "cued", "", "")
 
 
 def activations(seed=0, planted=(4,)):

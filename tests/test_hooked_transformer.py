@@ -36,7 +36,9 @@ def hooked():
 
 def test_it_gives_the_same_numbers_as_the_transformers_model(hooked, study):
     ours, expected = me.load(hooked), wrapped("qwen2")
-    assert ours.lens is hooked and ours.fast is None and expected.fast and all(check.passed for check in me.check(ours))
+    assert (
+        ours.lens is hooked and ours.packed is None and expected.packed and all(check.passed for check in me.check(ours))
+    )
     assert_close(
         ours.cache(["Hi.", "A longer prompt than that."]),
         expected.cache(["Hi.", "A longer prompt than that."]),

@@ -14,8 +14,8 @@ import mi_emotions as me
 from mi_emotions.methods.readouts import pool
 from mi_emotions.models import hardware, lens
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.hooked_backend import HookedBackend, batches_by_length
 from mi_emotions.models.logit_lens import logit_directions
-from mi_emotions.models.plain import Plain, batches_by_length
 
 LONG = "The letter about the job finally came this morning, and she opened it on the stairs. " * 3
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -27,14 +27,14 @@ def reference(network, ids):
 
 
 def test_every_family_takes_the_packed_path(each_model):
-    assert each_model.backend is each_model.fast is not None
+    assert each_model.backend is each_model.packed is not None
 
 
 @pytest.mark.parametrize("path", ["fast", "plain"])
 def test_a_short_prompt_beside_a_long_one_matches_transformers_alone(family, each_model, path):
     network = tiny.model(family)
     prompts = [Prompt(p.ids, max(p.start, 1), p.stop) for p in each_model.prompts(["Hi.", LONG, "Hi."])]
-    backend = each_model.fast if path == "fast" else Plain(each_model.lens)
+    backend = each_model.packed if path == "fast" else HookedBackend(each_model.lens)
     traces = dict(backend.trace(prompts, range(4), True, {}))
     scores = each_model.score(prompts, lambda logits: logits)
     for at, prompt in enumerate(prompts):
@@ -51,7 +51,7 @@ def test_pad_and_stop_ids_inside_a_prompt_are_attended_to(path):
     model = wrapped("llama")
     end = model.chat.tokenizer.eos_token_id
     prompts = [Prompt((0, end, 9, 0, end, 7, end), 1, 7), model.chat.prompt(LONG)]
-    backend = model.fast if path == "fast" else Plain(model.lens)
+    backend = model.packed if path == "fast" else HookedBackend(model.lens)
     found = dict(backend.trace(prompts, [3], False, {}))[0].residuals
     assert_close(found, reference(tiny.model("llama"), prompts[0].ids).hidden_states[3], **CLOSE)
 
@@ -60,7 +60,7 @@ def test_soft_capped_logits_and_a_prompt_beyond_the_window():
     network = tiny.model("gemma", final_logit_softcapping=0.7)
     model = me.load(network, tokenizer=tiny.tokenizer("gemma"))
     ids = model.chat.prompt(LONG).ids
-    assert len(ids) > 4 * network.config.sliding_window and model.fast
+    assert len(ids) > 4 * network.config.sliding_window and model.packed
     expected = reference(network, ids).logits[0, -1]
     assert_close(model.score(LONG, lambda logits: logits)[0], expected, **CLOSE)
     score = me.valence_score(model.chat, ["glad"], ["noted"])
@@ -110,9 +110,9 @@ def test_a_live_bridge_gives_the_same_answers_and_its_hooks_count(family, each_m
 
 def test_an_architecture_that_the_packed_path_gets_wrong_runs_on_the_plain_one(monkeypatch, model):
     expected = model.score(LONG, lambda logits: logits)
-    monkeypatch.setattr("mi_emotions.models.fast._grow", lambda plan, layer, h: h.flip(0))
+    monkeypatch.setattr("mi_emotions.models.packed_backend._grow", lambda plan, layer, h: h.flip(0))
     other = me.load(tiny.model("llama"), tokenizer=tiny.tokenizer("llama"))
-    assert other.fast is None
+    assert other.packed is None
     assert_close(other.score(LONG, lambda logits: logits), expected, **CLOSE)
     assert all(check.passed for check in me.check(other))
 
@@ -132,7 +132,7 @@ def test_a_layer_out_of_range_is_refused(model):
 @pytest.mark.skipif(hardware.pick_device().type == "cpu", reason="needs a GPU")
 def test_everything_runs_on_a_gpu_and_agrees_with_the_cpu(family, folders, study):
     there, here = (me.load(folders / family, device=device, dtype="float32") for device in ("auto", "cpu"))
-    assert there.fast and all(check.passed for check in me.check(there))
+    assert there.packed and all(check.passed for check in me.check(there))
     assert_close(there.cache(LONG), here.cache(LONG), atol=1e-3, rtol=1e-3)
     assert there.generate([LONG, "Hi."], 8, 0.7) == here.generate([LONG, "Hi."], 8, 0.7)
     assert me.features(there, study).verdicts and me.steering(there, study).verdicts

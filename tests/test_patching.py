@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.models import patching
 from mi_emotions.models.backend import Branch, Metric
+from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.packing import pack_branches, pack_prompts
-from mi_emotions.models.plain import Plain
 
 CLEAN = ["I won the big prize at the fair today.", "No.", "I saw it."]
 CORRUPTED = ["I saw the fair today.", "Nothing much went on.", "I saw it."]
@@ -28,7 +28,7 @@ def difference(logits):
 @pytest.mark.parametrize("positions", ["last", "each", "all"])
 def test_fast_equals_plain_with_unequal_lengths_beyond_the_window(each_model, positions):
     pairs = [(a.ids, b.ids) for a, b in zip(each_model.prompts(CLEAN), each_model.prompts(CORRUPTED), strict=True)]
-    plain = patching.sweep(Plain(each_model.lens), pairs, range(4), Metric(difference), positions)
+    plain = patching.sweep(HookedBackend(each_model.lens), pairs, range(4), Metric(difference), positions)
     fast = each_model.patch(CLEAN, CORRUPTED, difference, positions)
     assert_close(vars(fast), vars(plain), **CLOSE)
     assert fast.effects[0].nan_to_num().abs().max() > 0.01
@@ -68,10 +68,11 @@ def test_a_prompt_patched_with_itself_gives_zero(each_model):
 def test_any_prompts_in_packs_of_any_size_equal_the_plain_loop(pairs, budget, positions):
     model = wrapped("gemma")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model.fast, "pack_rows", budget)
+        patch.setattr(model.packed, "pack_rows", budget)
         patch.setattr("mi_emotions.models.attention.BLOCK", 1 + budget % 7)
         fast, plain = (
-            patching.sweep(b, pairs, [0, 2], Metric(difference), positions) for b in (model.fast, Plain(model.lens))
+            patching.sweep(b, pairs, [0, 2], Metric(difference), positions)
+            for b in (model.packed, HookedBackend(model.lens))
         )
     assert_close(vars(fast), vars(plain), **CLOSE)
 

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
-from mi_emotions.experiments.circumplex.stories import names_emotion
+from mi_emotions.materials.stories import names_emotion
 from mi_emotions.methods.probes import NeutralSpace, held_out_scores, placements
 
 

@@ -16,9 +16,9 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.data.conversations import messages_of
 from mi_emotions.models import hardware, network
+from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.models.generation import Request, generate_tokens
-from mi_emotions.models.plain import Plain
-from mi_emotions.models.unchanging import kept, unchanging
+from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.sae.topk import largest
 from mi_emotions.tasks.chatting import Thread
 
@@ -68,10 +68,10 @@ def test_the_weights_are_hashed_once_in_an_experiment_and_again_after_it(study, 
 def test_a_weight_that_is_laid_out_multiplies_as_before_and_is_not_kept_past_its_block(dtype):
     layer, x = hardware.with_fast_linears(torch.nn.Linear(48, 80, dtype=dtype)), torch.randn(2, 5, 48).to(dtype)
     for _ in range(2):
-        with unchanging(), torch.no_grad():
+        with frozen_weights(), torch.no_grad():
             found = [layer(x) for _ in range(hardware.USES_BEFORE_LAYOUT + 2)]
             assert_close(found[-1], torch.nn.functional.linear(x, layer.weight, layer.bias), atol=0.02, rtol=0.02)
-            assert type(layer) is hardware._Linear or kept()[layer][1] is not None
+            assert type(layer) is hardware._Linear or weight_cache()[layer][1] is not None
         layer.weight.data.neg_()
 
 
@@ -89,9 +89,9 @@ def test_a_stream_that_waits_does_not_hide_an_edit_of_the_weights():
 @given(st.sampled_from(["llama", "gemma"]), st.integers(0, 99), st.integers(1, 40), st.booleans())
 def test_rows_that_end_leave_the_batch_and_change_no_other(family, seed, steps, is_packed):
     model = wrapped(family)
-    backend = model.fast if is_packed else Plain(model.lens)
+    backend = model.packed if is_packed else HookedBackend(model.lens)
     requests = [
-        Request(prompt, seed + at, model.pushing(direction(model), at))
+        Request(prompt, seed + at, model.steering_edits(direction(model), at))
         for at, prompt in enumerate(model.prompts(TEXTS * 2))
     ]
     steps = steps if is_packed else min(steps, 6)
@@ -104,13 +104,13 @@ def test_rows_that_end_leave_the_batch_and_change_no_other(family, seed, steps, 
 def test_a_long_reply_from_a_growing_cache_equals_running_the_whole_text(each_model):
     prompt = each_model.chat.prompt(TEXTS[0])
     (reply,) = generate_tokens(each_model.backend, [Request(prompt)], 40, 0, ())
-    logits = Plain(each_model.lens).logits([(*prompt.ids, *reply)])[0, len(prompt.ids) - 1 : -1]
+    logits = HookedBackend(each_model.lens).logits([(*prompt.ids, *reply)])[0, len(prompt.ids) - 1 : -1]
     assert reply == logits.argmax(-1).tolist()
 
 
 def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_gives(bench):
     talk, thread, gauges, rows = messages_of(chat([f"{text} " * 4 for text in TEXTS * 3])), Thread(), bench.gauges(), []
-    counter = bench.model().fast.blocks[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
+    counter = bench.model().packed.blocks[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
     with counter:
         for messages in (talk[:-1], talk, [*talk[:3], talk[5]]):
             rows.clear()

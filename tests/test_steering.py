@@ -12,7 +12,7 @@ from mi_emotions.models import generation
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.edits import Edit
 from mi_emotions.models.generation import Request, generate_tokens
-from mi_emotions.models.plain import Plain
+from mi_emotions.models.hooked_backend import HookedBackend
 
 TEXTS = ["Hi.", "Tell me a long story about the morning that the letter came.", "Go on."]
 
@@ -30,7 +30,7 @@ def test_greedy_tokens_equal_transformers(family, each_model):
     with torch.no_grad():
         for _ in range(12):
             expected.append(int(network(torch.tensor([expected])).logits[0, -1].argmax()))
-    assert generate_tokens(each_model.fast, [Request(Prompt(ids, 0, 0))], 12, 0, ()) == [expected[len(ids) :]]
+    assert generate_tokens(each_model.packed, [Request(Prompt(ids, 0, 0))], 12, 0, ()) == [expected[len(ids) :]]
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
@@ -38,7 +38,7 @@ def test_a_row_in_a_mixed_batch_equals_that_row_alone_and_with_no_cache(each_mod
     requests = [*mixed(each_model), Request(Prompt((20,), 0, 1), 0, (Edit(direction(each_model), 9),))]
     together = each_model.replies(requests, 10, temperature)
     assert together == [each_model.replies([request], 10, temperature)[0] for request in requests]
-    assert together == generate_tokens(Plain(each_model.lens), requests, 10, temperature, each_model.stops)
+    assert together == generate_tokens(HookedBackend(each_model.lens), requests, 10, temperature, each_model.stops)
     assert len({tuple(reply) for reply in together[:3]}) == 3
 
 
@@ -65,7 +65,7 @@ def test_full_ablation_leaves_the_centred_projection_at_zero(each_model):
     away = direction(each_model)
     with each_model.steer(away, 5), each_model.ablate(away):
         last = torch.stack([h[-1] for h in each_model.cache(TEXTS, [2])[2]])
-    assert_close((last - each_model.ordinary_tokens[2].mean(0)) @ away.vector, torch.zeros(3), atol=1e-4, rtol=0)
+    assert_close((last - each_model.reference_activations[2].mean(0)) @ away.vector, torch.zeros(3), atol=1e-4, rtol=0)
 
 
 def test_an_exception_removes_our_steering_and_leaves_the_users_hook():
@@ -95,7 +95,7 @@ def test_a_direction_from_another_model_is_refused_naming_both(model, change):
 def test_generation_stops_at_each_stop_id_and_keeps_nothing_after():
     network, tokenizer = tiny.model("llama"), tiny.tokenizer("llama")
     requests = [Request(prompt, seed) for seed, prompt in enumerate(wrapped("llama").prompts(TEXTS))]
-    free = generate_tokens(wrapped("llama").fast, requests, 20, 1, ())
+    free = generate_tokens(wrapped("llama").packed, requests, 20, 1, ())
     network.generation_config.eos_token_id = stops = [free[0][3], free[1][7]]
     replies = me.load(network, tokenizer=tokenizer).replies(requests, 20, 1)
     ends = [next((at for at, token in enumerate(row) if token in stops), 20) for row in free]

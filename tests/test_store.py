@@ -240,7 +240,7 @@ def test_the_batch_size_does_not_change_a_float32_result(model, study, monkeypat
     plane = me.circumplex(model, study)
     whole = me.steering(model, study, plane=plane, parts=["dose"]).generations
     monkeypatch.setattr("mi_emotions.models.network.MAX_BATCH", 7)
-    monkeypatch.setattr(model.fast, "pack_rows", 40)
+    monkeypatch.setattr(model.packed, "pack_rows", 40)
     assert me.steering(model, study, plane=plane, parts=["dose"]).generations["text"].equals(whole["text"])
 
 

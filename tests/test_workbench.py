@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import mi_emotions as me
 from mi_emotions.explore.actions import Actions
-from mi_emotions.explore.view import View
+from mi_emotions.explore.view import TabState
 from mi_emotions.tasks.chatting import Chatting
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -203,7 +203,7 @@ def test_an_axis_that_failed_its_test_is_refused_wherever_it_would_be_used(grade
     run(*generate, f"--{failed}", 1, "--unchecked")
 
     actions = Actions(page())
-    assert next(actions.about(View()))["axes"]["colours"] == [passed] == list(next(actions.ranges(View())))
+    assert next(actions.about(TabState()))["axes"]["colours"] == [passed] == list(next(actions.ranges(TabState())))
     tokens = me.Circumplex.load(RESULTS / "circumplex").all_axes["tokens"]
     pages = [me.colour(folders / "gemma", tokens, "Hi.", unchecked=asked).html() for asked in (False, True)]
     assert [f"<figcaption>{failed.capitalize()}" in html for html in pages] == [False, True]

@@ -16,7 +16,7 @@ import typer
 
 from mi_emotions.errors import CheckError, InputError
 from mi_emotions.framework.experiment import EXPERIMENTS, declare_from
-from mi_emotions.framework.settings import Rows, marked
+from mi_emotions.framework.settings import RowsMark, marked
 from mi_emotions.framework.study import Study
 
 app = typer.Typer(
@@ -67,7 +67,7 @@ def _option(setting: str) -> Parameter:
     if field and field.annotation is bool:
         flag = typer.Option(f"--{name.replace('_', '-')}", help=about)
         return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[bool | None, flag])
-    kind = list[str] if name in JOINED or marked(owner, name, Rows) else str
+    kind = list[str] if name in JOINED or marked(owner, name, RowsMark) else str
     return Parameter(
         name,
         Parameter.KEYWORD_ONLY,

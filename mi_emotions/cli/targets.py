@@ -12,7 +12,7 @@ from mi_emotions.cli.app import INPUTS, MODEL, command
 from mi_emotions.errors import CheckError, InputError
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
 from mi_emotions.framework.study import Study
-from mi_emotions.models.unchanging import unchanging
+from mi_emotions.models.frozen_weights import frozen_weights
 
 if TYPE_CHECKING:
     from mi_emotions.framework.folders import Findings
@@ -31,7 +31,10 @@ def _run(
     from mi_emotions.framework.folders import Findings
     from mi_emotions.framework.runner import Runner
 
-    with Runner(study, source) as runner, unchanging() if all(one.is_built_in for one in targets) else nullcontext():
+    with (
+        Runner(study, source) as runner,
+        frozen_weights() if all(one.is_built_in for one in targets) else nullcontext(),
+    ):
         results = runner.run(targets, afresh)
     _tell([*map(Findings.of, results)], runner.folder)
     return results

@@ -13,12 +13,12 @@ from mi_emotions.cli.app import MODEL, TABLES, command
 from mi_emotions.data.conversations import Conversation
 from mi_emotions.errors import InputError
 from mi_emotions.framework.study import Study
-from mi_emotions.models.unchanging import unchanging
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.tasks import outputs
 
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
-Layer = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
-Stored = Annotated[Path | None, typer.Option(help="Use the axes of the circumplex result in this folder.")]
+LayerOption = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
+AxesOption = Annotated[Path | None, typer.Option(help="Use the axes of the circumplex result in this folder.")]
 Unchecked = Annotated[bool, typer.Option("--unchecked", help="Also use an axis that failed its own test.")]
 Valence = Annotated[float, typer.Option(help="In σ: negative is unpleasant.")]
 Arousal = Annotated[float, typer.Option(help="In σ: negative is calm.")]
@@ -49,8 +49,8 @@ def read(
         str | None, typer.Option(help="Add a column for these emotions' probes, as afraid,calm or all.")
     ] = None,
     unchecked: Unchecked = False,
-    axes: Stored = None,
-    layer: Layer = None,
+    axes: AxesOption = None,
+    layer: LayerOption = None,
 ) -> None:
     """Rate the valence and arousal of texts or turns, and name the nearest emotion."""
     from mi_emotions.data.texts import Texts, names_a_file
@@ -67,7 +67,7 @@ def read(
     from mi_emotions.tasks.scoring import score_texts
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer, unchecked) as bench, unchanging():
+    with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
         for line in score_texts(bench, source, csv, html, probes):
             print(line)
 
@@ -98,8 +98,8 @@ def generate(
     emotion: Emotion = None,
     feature: Feature = None,
     strength: Strength = 1,
-    axes: Stored = None,
-    layer: Layer = None,
+    axes: AxesOption = None,
+    layer: LayerOption = None,
     unchecked: Unchecked = False,
     way: Annotated[str, typer.Option(help="add, rotate, set or cap.")] = "add",
     where: Annotated[str, typer.Option(help="reply, all, system, user or assistant.")] = "reply",
@@ -112,7 +112,7 @@ def generate(
 
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer, unchecked) as bench, unchanging():
+    with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
         for direction, _ in pushes:
             bench.say_whether_tested(direction, way, where)
@@ -136,8 +136,8 @@ def export(
     emotion: Emotion = None,
     feature: Feature = None,
     strength: Strength = 1,
-    axes: Stored = None,
-    layer: Layer = None,
+    axes: AxesOption = None,
+    layer: LayerOption = None,
     unchecked: Unchecked = False,
 ) -> None:
     """Write the direction that generate would use with these options."""
@@ -148,7 +148,7 @@ def export(
     from mi_emotions.tasks.exporting import export as write
     from mi_emotions.tasks.workbench import Workbench
 
-    with Workbench(study, axes, layer, unchecked) as bench, unchanging():
+    with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
         for direction, _ in pushes:
             bench.say_whether_tested(direction)
@@ -162,8 +162,8 @@ def explore(
     study: Study,
     context: typer.Context,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any free one.")] = 7878,
-    axes: Stored = None,
-    layer: Layer = None,
+    axes: AxesOption = None,
+    layer: LayerOption = None,
     unchecked: Unchecked = False,
 ) -> None:
     """Talk to the model on a page, watch its emotion, and move it."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from mi_emotions.data import formats, workbooks
 from mi_emotions.data.cells import BOM, fold, from_text
 from mi_emotions.data.formats import Rows, filled
-from mi_emotions.data.layout import Layout, Row, Schema, missing, used_width
+from mi_emotions.data.layout import Row, Schema, TableLayout, missing, used_width
 from mi_emotions.errors import InputError
 
 MAX_TITLE_ROWS = 20
@@ -132,7 +132,7 @@ def _read_lines(path: Path, file: str, readings: list[_Reading], schema: Schema)
                 f"{file} looks like a table, parted by {reading.name!r}. {as_table} "
                 "If each whole line is a text, add a first line that says only: text"
             )
-    layout = Layout(file, path.stem, schema.needed, schema)
+    layout = TableLayout(file, path.stem, schema.needed, schema)
     return (layout.row(number, [line.lstrip(BOM)]) for number, [line] in chain(first, lines))
 
 
@@ -145,7 +145,7 @@ def _under(
         cells = [cells[0].lstrip(BOM), *cells[1:]] if cells[0].startswith(BOM) else cells
         return cells if as_typed else list(map(from_text, cells))
 
-    layout = Layout(file, path.stem, unescaped(header), schema)
+    layout = TableLayout(file, path.stem, unescaped(header), schema)
     spelling = {fold(name): name for name in layout.header}
     names, key = sorted(map(fold, header[: layout.width])), min(layout.indices.values(), default=0)
     for position, (number, cells) in enumerate(rows):
@@ -155,7 +155,7 @@ def _under(
         if not may_repeat or sorted(map(fold, cells[: layout.width])) != names:
             yield layout.row(number, unescaped(cells))
         elif list(map(fold, cells[: layout.width])) != list(map(fold, layout.header[: layout.width])):
-            layout = Layout(file, path.stem, [spelling.get(fold(cell), cell) for cell in cells], schema)
+            layout = TableLayout(file, path.stem, [spelling.get(fold(cell), cell) for cell in cells], schema)
 
 
 def _refuse_second_header(file: str, name: str, number: int, cells: list[str], position: int) -> None:

@@ -61,7 +61,7 @@ class Row:
         return f"{self.file}, row {self.number}, column {self.names.get(name, name)!r}"
 
 
-class Layout:
+class TableLayout:
     """A header, matched to a schema. `where` and `listed` are what a refusal names."""
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any
 
 from mi_emotions.data import formats, grids
 from mi_emotions.data.cells import fold
-from mi_emotions.data.layout import Layout, Row, Schema
+from mi_emotions.data.layout import Row, Schema, TableLayout
 from mi_emotions.data.sources import Sources, expand, short_names
 from mi_emotions.errors import InputError
 
@@ -67,7 +67,7 @@ def _records(file: str, stem: str, records: formats.Records, schema: Schema) -> 
             continue
         if layout is None or layout.header != header:
             listed = [key for key, value in (*pairs, *_nested(pairs, 3)) if not isinstance(value, Mapping)]
-            layout = Layout(file, stem, header, schema, where, listed)
+            layout = TableLayout(file, stem, header, schema, where, listed)
         for key, value in (pairs[index] for index in layout.indices.values()):
             if isinstance(value, list | tuple | Mapping | bytes) or getattr(value, "ndim", 0):
                 raise layout.error(number, key, f"not a single text; give one string, or name a field as {key}.NAME")

@@ -14,7 +14,7 @@ from mi_emotions.data.layout import MAX_ROWS, Columns, Row, Schema
 from mi_emotions.data.sources import short_names
 from mi_emotions.errors import InputError
 
-Chat = tuple[str, Iterable[tuple[int, Any, Mapping[str, str]]]]
+NumberedMessages = tuple[str, Iterable[tuple[int, Any, Mapping[str, str]]]]
 """The name of its file, and for each message its row, the message and the user's other cells."""
 
 
@@ -53,7 +53,7 @@ def holds_conversations(path: Path, columns: Columns) -> bool:
     return False
 
 
-def chats_in(files: Sequence[Path], also: Sequence[str], columns: Columns) -> Iterator[Chat]:
+def chats_in(files: Sequence[Path], also: Sequence[str], columns: Columns) -> Iterator[NumberedMessages]:
     for path, name in zip(files, short_names(files), strict=True):
         if not _has_lists(path, columns):
             yield from _from_table(name, tables.read_tables(path, _schema(columns, also)))
@@ -66,7 +66,7 @@ def chats_in(files: Sequence[Path], also: Sequence[str], columns: Columns) -> It
             yield name, ((number, message, others) for message in messages)
 
 
-def _from_table(name: str, rows: Iterable[Row]) -> Iterator[Chat]:
+def _from_table(name: str, rows: Iterable[Row]) -> Iterator[NumberedMessages]:
     seen = set()
     for label, group in groupby(rows, lambda row: row.values.get("conversation", "").strip()):
         turns = list(group)
@@ -96,7 +96,7 @@ def _renamed(cells: Mapping[str, str]) -> dict[str, str]:
     return {"input_" * (fold(key) in ("conversation", "turn", "role", "text")) + key: x for key, x in cells.items()}
 
 
-def turn_rows(chats: Iterable[Chat]) -> Iterator[TextRow]:
+def turn_rows(chats: Iterable[NumberedMessages]) -> Iterator[TextRow]:
     """A system message is context, and has no row of its own."""
     count = 0
     for index, (file, items) in enumerate(chats):

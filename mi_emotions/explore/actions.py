@@ -14,11 +14,11 @@ from typing import Any
 from mi_emotions import progress
 from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError
-from mi_emotions.explore.view import Steer, View, as_command, as_python
-from mi_emotions.models.unchanging import kept, unchanging
+from mi_emotions.explore.view import Steer, TabState, as_command, as_python
+from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.tasks.chatting import Chatting, Gauges, Thread
 from mi_emotions.tasks.exporting import export
-from mi_emotions.tasks.reading import Reader
+from mi_emotions.tasks.reading import TextRater
 from mi_emotions.tasks.workbench import Pushes
 
 Events = Iterator[dict[str, Any]]
@@ -31,7 +31,7 @@ class Actions:
     def __init__(self, bench: Chatting, options: Sequence[str] = ()) -> None:
         self.bench, self.options, self._threads = bench, options, OrderedDict[str, Thread]()
 
-    def about(self, view: View) -> Events:
+    def about(self, view: TabState) -> Events:
         bench, about = self.bench, dict[str, Any](axes=None, probes=[], emotions=[], features=0)
         if "axes" in bench.at_hand:
             axes = bench.axes
@@ -42,7 +42,7 @@ class Actions:
                 "unit": axes.unit,
                 "points": dict(zip(axes.emotions, points, strict=True)),
                 "held_out_r": axes.held_out_r,
-                "withheld": Reader(bench.model(), axes, unchecked=bench.unchecked).withheld(),
+                "withheld": TextRater(bench.model(), axes, unchecked=bench.unchecked).withheld(),
                 "colours": [label for label in tokens.labels if bench.unchecked or label not in tokens.failures],
             }
             about["emotions"] = list(axes.emotions)
@@ -59,7 +59,7 @@ class Actions:
             "missing": [name for name in bench.parts if name not in bench.at_hand],
         }
 
-    def compute(self, view: View) -> Events:
+    def compute(self, view: TabState) -> Events:
         """A missing part, or the fluent range of one of the controls."""
         if view.name in self.bench.parts:
             yield from _with_progress(lambda: self.bench.compute(view.name))
@@ -68,10 +68,10 @@ class Actions:
         else:
             raise InputError(f"There is nothing named {view.name!r} to compute.")
 
-    def ranges(self, view: View) -> Events:
+    def ranges(self, view: TabState) -> Events:
         yield {name: self.bench.fluent_range(direction) for name, direction in self._controls(view).items()}
 
-    def toward(self, view: View) -> Events:
+    def toward(self, view: TabState) -> Events:
         self._require("axes")
         bench = self.bench
         strengths = [
@@ -80,7 +80,7 @@ class Actions:
         ]
         yield {"strengths": strengths}
 
-    def reply(self, view: View) -> Events:
+    def reply(self, view: TabState) -> Events:
         pushes, gauges, messages = self._pushes(view.steer), self._gauges(view), view.conversation
         rows = [[], pushes] if view.compare and pushes else [pushes]
         yield {
@@ -88,11 +88,11 @@ class Actions:
             "titles": [_title(row) for row in rows],
         }
         for step in self.bench.replies(
-            messages, rows, gauges, self._thread(view).recall, view.max_tokens, view.temperature, view.seed
+            messages, rows, gauges, self._thread(view).kv_cache, view.max_tokens, view.temperature, view.seed
         ):
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
-    def read(self, view: View) -> Events:
+    def read(self, view: TabState) -> Events:
         yield from [{}, {}]  # a request that was given up while it waited ends at these writes
         gauges, messages = self._gauges(view), view.conversation
         turns = [
@@ -101,11 +101,11 @@ class Actions:
         ]
         yield {"names": gauges.names, "turns": turns}
 
-    def prepare(self, view: View) -> Events:
-        self.bench.prepare(view.conversation, self._thread(view).recall)
+    def prepare(self, view: TabState) -> Events:
+        self.bench.prepare(view.conversation, self._thread(view).kv_cache)
         yield {}
 
-    def open(self, view: View) -> Events:
+    def open(self, view: TabState) -> Events:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, f"transcript{Path(view.name).suffix[:10]}")
             path.write_bytes(base64.b64decode(view.data))
@@ -116,7 +116,7 @@ class Actions:
             chats = [rows[-1].messages for rows in islice(texts.units(), MAX_OPENED)]
         yield {"chats": [[message._asdict() for message in chat] for chat in chats]}
 
-    def direction(self, view: View) -> Events:
+    def direction(self, view: TabState) -> Events:
         if not (pushes := self._pushes(view.steer)):
             raise InputError("Nothing is being steered, so there is no direction to save.")
         with tempfile.TemporaryDirectory() as scratch:
@@ -125,7 +125,7 @@ class Actions:
             data = path.read_bytes()
         yield {"data": base64.b64encode(data).decode()}
 
-    def repeat(self, view: View) -> Events:
+    def repeat(self, view: TabState) -> Events:
         if not view.asked:
             raise InputError("There is no message to repeat yet.")
         layers = sorted({direction.layer for direction, _ in self._pushes(view.steer)})
@@ -150,19 +150,19 @@ class Actions:
             self._require(part)
         return [push for push in self.bench.pushes(**steer.model_dump()) if push[1]]
 
-    def _controls(self, view: View) -> dict[str, Any]:
+    def _controls(self, view: TabState) -> dict[str, Any]:
         """The direction of each slider."""
         labels = self.bench.steerable if "axes" in self.bench.at_hand else ()
         steers = {axis: Steer.model_validate({axis: 1}) for axis in labels}
         steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
         return {name: pushes[0][0] for name, steer in steers.items() if (pushes := self._pushes(steer))}
 
-    def _gauges(self, view: View) -> Gauges:
+    def _gauges(self, view: TabState) -> Gauges:
         if view.coloured_feature is not None:
             self._require("features")
         return self.bench.gauges(view.coloured_feature)
 
-    def _thread(self, view: View) -> Thread:
+    def _thread(self, view: TabState) -> Thread:
         self._threads[view.tab] = self._threads.pop(view.tab, Thread())
         if len(self._threads) > MAX_TABS:
             self._threads.popitem(last=False)
@@ -179,7 +179,7 @@ def _rounded(rows: list[list[float]]) -> list[list[float]]:
 
 def _with_progress(work: Callable[[], object]) -> Events:
     """If the tab closes or the server ends, the work stops at its next step. What it finished stays in the store."""
-    told, is_wanted, weights = SimpleQueue[dict[str, Any] | None](), True, kept()
+    told, is_wanted, weights = SimpleQueue[dict[str, Any] | None](), True, weight_cache()
 
     def tell(label: str, done: int, total: int) -> None:
         if not (is_wanted and main_thread().is_alive()):
@@ -189,7 +189,7 @@ def _with_progress(work: Callable[[], object]) -> Events:
     def run() -> None:
         progress.LISTENER.set(tell)
         try:
-            with unchanging(weights):
+            with frozen_weights(weights):
                 work()
         finally:
             told.put(None)

@@ -15,9 +15,9 @@ from werkzeug.serving import BaseWSGIServer, make_server
 
 from mi_emotions.errors import CheckError, InputError
 from mi_emotions.explore.actions import NAMES, Actions
-from mi_emotions.explore.view import View
+from mi_emotions.explore.view import TabState
+from mi_emotions.models.frozen_weights import WeightCache, frozen_weights
 from mi_emotions.models.hardware import is_out_of_memory
-from mi_emotions.models.unchanging import Kept, unchanging
 
 MAX_BYTES = 8_000_000
 PAGE = {"": ("page.html", "text/html"), "page.js": ("page.js", "text/javascript"), "page.css": ("page.css", "text/css")}
@@ -35,7 +35,7 @@ def _line(event: object) -> bytes:
 
 def application(actions: Actions, secret: str) -> Flask:
     """The secret keeps out the other users of a shared machine. An answer is one JSON event a line."""
-    app, model_in_use, weights = Flask(__name__, static_folder=None), Lock(), Kept()
+    app, model_in_use, weights = Flask(__name__, static_folder=None), Lock(), WeightCache()
     app.config.update(TRUSTED_HOSTS=["127.0.0.1", "localhost"], MAX_CONTENT_LENGTH=MAX_BYTES)
     page = {
         url: ((files("mi_emotions.explore") / "page" / name).read_bytes(), kind) for url, (name, kind) in PAGE.items()
@@ -47,9 +47,9 @@ def application(actions: Actions, secret: str) -> Flask:
     def events(name: str, body: bytes) -> Iterator[bytes]:
         """Tabs take turns with the model, an event at a time. A write to a closed tab ends this generator."""
         try:
-            with closing(getattr(actions, name)(View.model_validate_json(body))) as steps:
+            with closing(getattr(actions, name)(TabState.model_validate_json(body))) as steps:
                 while True:
-                    with model_in_use, unchanging(weights):
+                    with model_in_use, frozen_weights(weights):
                         event = next(steps, None)
                     if event is None:
                         return

@@ -21,7 +21,7 @@ class Steer(BaseModel):
     strength: FiniteFloat = 1
 
 
-class View(BaseModel):
+class TabState(BaseModel):
     tab: str = Field(default="", max_length=64)
     messages: list[Any] = []
     steer: Steer = Steer()
@@ -48,7 +48,7 @@ class View(BaseModel):
         return [message._asdict() for message in messages[: last + 1]]
 
 
-def as_command(view: View, options: Sequence[str], layer: int | None) -> str:
+def as_command(view: TabState, options: Sequence[str], layer: int | None) -> str:
     """`options` are those that chose the model and its results."""
     given = view.steer.model_dump(exclude_defaults=True) | view.model_dump(
         include={"max_tokens", "temperature", "seed"}
@@ -60,7 +60,7 @@ def as_command(view: View, options: Sequence[str], layer: int | None) -> str:
     return f"printf '%s\\n' {asked} > explore-prompt.jsonl\n{generate}\n"
 
 
-def as_python(view: View, loading: dict[str, str], layers: Sequence[int]) -> str:
+def as_python(view: TabState, loading: dict[str, str], layers: Sequence[int]) -> str:
     """`layers` are those of the direction that the page saves."""
     steers = ", ".join(f'model.steer(me.Direction.load("direction.safetensors", {layer}), 1)' for layer in layers)
     call = f"print(model.generate([chat], {view.max_tokens}, temperature={view.temperature}, seed={view.seed})[0])"

@@ -19,11 +19,11 @@ from mi_emotions.report.blocks import Block, Plot, Section, Table
 from mi_emotions.report.html import page
 from mi_emotions.report.page import STUDIES
 
-Records = dict[str, dict[str, tuple[Path, Record]]]
+RecordsByExperiment = dict[str, dict[str, tuple[Path, Record]]]
 """By experiment, then by model: a result's folder and record."""
 
 
-def read_records(folders: Sequence[Path]) -> Records:
+def read_records(folders: Sequence[Path]) -> RecordsByExperiment:
     """Models go by their folders' names, with the parents' where two are alike, and the weights' where one folder
     holds results of several."""
     folders = list(dict.fromkeys(folder.resolve() for folder in folders))
@@ -38,7 +38,7 @@ def read_records(folders: Sequence[Path]) -> Records:
     return {name: found for name, found in records.items() if found}
 
 
-def verdict_table(records: Records) -> Table:
+def verdict_table(records: RecordsByExperiment) -> Table:
     models = list(dict.fromkeys(model for found in records.values() for model in found))
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for name, found in records.items():
@@ -49,7 +49,7 @@ def verdict_table(records: Records) -> Table:
     return Table("Each model's own report gives the figure and the rule behind each verdict.", list(rows.values()))
 
 
-def tables(name: str, records: Records) -> list[Table]:
+def tables(name: str, records: RecordsByExperiment) -> list[Table]:
     code, by_caption = EXPERIMENTS[name].code, dict[str, list[dict[str, Any]]]()
     for model, (_, record) in records[name].items():
         label = f"{model} (in-sample)" if record.figures.get("in_sample") else model
@@ -58,7 +58,7 @@ def tables(name: str, records: Records) -> list[Table]:
     return [Table(caption, rows) for caption, rows in by_caption.items() if rows]
 
 
-def differences(records: Records) -> list[str]:
+def differences(records: RecordsByExperiment) -> list[str]:
     """A sentence for each experiment whose results were not made alike."""
     lines = []
     for name, found in records.items():

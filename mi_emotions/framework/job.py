@@ -22,17 +22,17 @@ from mi_emotions.framework.origins import (
 )
 from mi_emotions.framework.records import Record, installed_versions
 from mi_emotions.framework.results import Numbers, Result
-from mi_emotions.framework.settings import Layer, marked
+from mi_emotions.framework.settings import LayerMark, marked
 from mi_emotions.framework.study import WHERE_IT_RUNS, Study
 from mi_emotions.identity import identity
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.checks import CHECKS
 from mi_emotions.models.directions import Direction
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.hardware import dtype_name
 from mi_emotions.models.loading import load
 from mi_emotions.models.model import Model
 from mi_emotions.models.model_id import ModelId, carried, require_layer
-from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors, gather
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class Job(Generic[S]):
         that is interrupted goes on from the last whole batch. Read the files with `gather`."""
         return self.store.map(self.experiment.name, self.model, batches, work, label)
 
-    @unchanging()
+    @frozen_weights()
     def record(self, numbers: Numbers, verdicts: Mapping[str, Verdict], notes: Sequence[str] = ()) -> Record:
         """The first field of the result: what was found, and all that is needed to find it again."""
         model = self.model
@@ -156,7 +156,7 @@ def compute(
     require_layers(experiment, study, model.n_layers, model.name)
     model = model.precise() if experiment.precise else model
     # Training needs gradients, whatever the caller has turned off. A researcher's own experiment may edit weights.
-    with torch.inference_mode(False), torch.no_grad(), unchanging() if experiment.is_built_in else nullcontext():
+    with torch.inference_mode(False), torch.no_grad(), frozen_weights() if experiment.is_built_in else nullcontext():
         read: set[str] = set()
         job = Job(
             experiment=experiment,
@@ -178,7 +178,7 @@ def study_with(study: Study | None, section: str, options: Mapping[str, Any]) ->
 def require_layers(experiment: Experiment[Any, Any], study: Study, n_layers: int, model: str) -> None:
     for one in experiment.lineage:
         for name, layer in one.of(study):
-            if layer is not None and marked(one.settings, name, Layer):
+            if layer is not None and marked(one.settings, name, LayerMark):
                 require_layer(layer, n_layers, model)
 
 
@@ -213,4 +213,4 @@ def _run_checks(model: Model, _: str) -> Tensors:
             passed, detail = run(model)
         if not passed:
             raise CheckError(f"Check {name!r} failed on {model.name}: {detail}.")
-    return {"packs": torch.tensor([not model.is_altered and model.fast is not None])}
+    return {"packs": torch.tensor([not model.is_altered and model.packed is not None])}

@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from mi_emotions.data import inputs
 from mi_emotions.files import digest, file_digest
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
-from mi_emotions.framework.settings import File, Private, Rows, marked
+from mi_emotions.framework.settings import FileMark, PrivateMark, RowsMark, marked
 from mi_emotions.framework.study import Study
 from mi_emotions.models.aliases import location, public_name
 from mi_emotions.models.model_id import ModelId
@@ -104,7 +104,7 @@ def settings_of(study: Study, names: Collection[str]) -> Json:
         if name in names and experiment.settings.model_fields:
             settings[name] = experiment.of(study).model_dump(mode="json")
     for setting in _each(settings):
-        if setting.mark(File) and Path(setting.value).expanduser().exists():
+        if setting.mark(FileMark) and Path(setting.value).expanduser().exists():
             setting.section[setting.name] = location(setting.value)
     return settings
 
@@ -142,7 +142,7 @@ class _Setting(NamedTuple):
             field.get_default(call_default_factory=True), serialize_unknown=True
         )
         if self.experiment is None or self.experiment.is_built_in:
-            return is_changed and bool(self.mark(Private))
+            return is_changed and bool(self.mark(PrivateMark))
         # Nobody has marked a researcher's own settings, so only defaults that are single words count as public.
         as_json = to_json(self.value)
         return b'"' in as_json and (is_changed or bool(re.search(rb"[ /\\]", as_json)))
@@ -172,9 +172,9 @@ def shareable(settings: Json) -> Json:
         value = setting.value
         if is_withheld(value):
             continue
-        if setting.mark(Rows) and not isinstance(value, str):
+        if setting.mark(RowsMark) and not isinstance(value, str):
             setting.section[setting.name] = {"rows": len(value), "hash": digest(value)}
-        elif file := setting.mark(File):
+        elif file := setting.mark(FileMark):
             setting.section[setting.name] = Path(value).name if file.beside else public_name(value)
         elif setting.is_private_text:
             setting.section[setting.name] = {"hash": digest(value)}
@@ -186,9 +186,9 @@ def input_hashes(experiment: Experiment[Any, Any], study: Study, settings: Json)
     hashes: dict[str, str] = {}
     files: dict[str, list[Path]] = {}
     for setting in _each(settings):
-        if rows := setting.mark(Rows):
+        if rows := setting.mark(RowsMark):
             hashes[setting.name] = digest(rows.bundled() if setting.value in ("bundled", "wide") else setting.value)
-        elif (file := setting.mark(File)) and setting.experiment:
+        elif (file := setting.mark(FileMark)) and setting.experiment:
             named = inputs.expand(setting.value) if file.beside else _model_files(setting.value)
             files.setdefault(setting.experiment.name, []).extend(named)
     hashes |= {f"{section}_files": file_digest(*paths) for section, paths in files.items() if paths}

@@ -23,7 +23,7 @@ class DamagedResult(InputError):
     """A stored result that is not as it was written."""
 
 
-class Labels(BaseModel, frozen=True):
+class TableLabels(BaseModel, frozen=True):
     """What a CSV file cannot say of a table's rows and columns."""
 
     index: list[Any]
@@ -36,7 +36,7 @@ class Labels(BaseModel, frozen=True):
 class StoredFile(BaseModel, frozen=True):
     checksum: str
     text_columns: list[str] = []
-    labels: Labels | None = None
+    labels: TableLabels | None = None
     """For a table whose rows are not just numbered, or whose columns are not just named."""
 
 

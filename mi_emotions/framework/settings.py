@@ -23,25 +23,25 @@ class Settings(BaseModel):
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowsMark:
     """Marks a setting that holds a user's rows. A record shows only their number and hash."""
 
     bundled: Callable[[], Any] = list
 
 
 @dataclass(frozen=True)
-class File:
+class FileMark:
     """Marks a setting that may name a file or folder. A record shows only its last part and a hash of its content."""
 
     beside: bool = False
     """Whether a study file's value is relative to that file, and not to where the command runs."""
 
 
-class Private:
+class PrivateMark:
     """Marks a setting that may hold the user's own words. Unless it has its default, a record shows only its hash."""
 
 
-class Layer:
+class LayerMark:
     """Marks a setting that is a layer of the model, so that a wrong one is refused before any work."""
 
 
@@ -101,9 +101,9 @@ def _split(value: Any) -> Any:
 COMMAS = BeforeValidator(_split)
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, to_lower=True)]
-Words = Annotated[list[Text], COMMAS, Field(min_length=1)]
+WordList = Annotated[list[Text], COMMAS, Field(min_length=1)]
 Prompts = Annotated[Literal["bundled"] | list[Text], table(_read_prompts, _prompts, texts=True)]
-AnyLayer = Annotated[Annotated[int, Field(ge=0)] | None, Layer()]
+AnyLayer = Annotated[Annotated[int, Field(ge=0)] | None, LayerMark()]
 _PATH = BeforeValidator(lambda value: str(value) if isinstance(value, PathLike) else value)
 Location = Annotated[str, _PATH]
 AnyLocation = Annotated[str | None, _PATH]

@@ -31,14 +31,14 @@ from mi_emotions.framework.experiment import EXPERIMENTS, S, named
 from mi_emotions.framework.settings import (
     COMMAS,
     KEYWORDS,
-    File,
+    FileMark,
     Label,
     Location,
-    Private,
+    PrivateMark,
     Prompts,
-    Rows,
+    RowsMark,
     Settings,
-    Words,
+    WordList,
     files_named,
     marked,
     table,
@@ -48,7 +48,7 @@ from mi_emotions.models.aliases import ALIASES, DEFAULT_MODEL
 MAX_EMOTIONS = 500
 WHERE_IT_RUNS = ("model", "revision", "out", "experiments")
 Rating = Annotated[float, Field(ge=1, le=9)]
-Table = str | PathLike[str] | Sequence[Any] | Any
+TableSource = str | PathLike[str] | Sequence[Any] | Any
 """A path, a list of paths, a DataFrame or a list of dicts."""
 
 
@@ -61,13 +61,13 @@ class Shared(TypedDict, total=False):
     seed: int
     columns: Mapping[str, str]
     rating_scale: tuple[float, float]
-    stories: Table
+    stories: TableSource
     emotions: str | Sequence[str]
-    ratings: Table
-    triples: Table
+    ratings: TableSource
+    triples: TableSource
     system_prompt: str
     anchors: Mapping[str, Mapping[str, Sequence[str]]]
-    neutral_prompts: Table
+    neutral_prompts: TableSource
     generated: Mapping[str, Any]
 
 
@@ -85,8 +85,8 @@ def _columns(value: Any) -> Any:
 
 
 class AnchorSet(Settings):
-    positive: Words
-    negative: Words
+    positive: WordList
+    negative: WordList
 
 
 PAPER_ANCHORS = {
@@ -145,31 +145,31 @@ class Study(Settings, metaclass=_Building):
     the checkpoint and the hardware have it."""
     seed: NonNegativeInt = Field(default=0, lt=2**31)
     """The seed of all sampling and resampling. The split of topics does not depend on it."""
-    columns: Annotated[dict[str, str] | None, BeforeValidator(_columns), Private()] = None
+    columns: Annotated[dict[str, str] | None, BeforeValidator(_columns), PrivateMark()] = None
     """Your tables' own column names, as `text=body,emotion=labels.main`. `@file` stands for the file's name."""
     rating_scale: Annotated[tuple[float, float] | None, COMMAS] = None
     """The lowest and highest possible rating, as `1,7`, for a ratings file that is not in a published layout."""
     stories: Annotated[
         Literal["bundled", "wide", "generated"] | list[Story],
         table(inputs.read_stories, inputs.stories_from),
-        Rows(builtin.all_stories),
+        RowsMark(builtin.all_stories),
     ] = "bundled"
     """`bundled`, which for `probes` means `wide`; `wide`, the bundled set of 72 emotions; `generated`; or tables with
     `emotion,text` and optionally `topic`."""
     emotions: Annotated[list[Label] | None, COMMAS] = None
     """The emotions to generate stories for, or to keep of a table's. Given alone, it implies `generated`."""
-    ratings: Annotated[dict[Label, tuple[Rating, Rating]] | None, BeforeValidator(_ratings), Rows()] = None
+    ratings: Annotated[dict[Label, tuple[Rating, Rating]] | None, BeforeValidator(_ratings), RowsMark()] = None
     """Tables of human valence and arousal ratings. Unset, those of the bundled emotions are used."""
     triples: Annotated[
-        Literal["bundled"] | list[Triple], table(inputs.read_triples, inputs.triples_from), Rows(builtin.triples)
+        Literal["bundled"] | list[Triple], table(inputs.read_triples, inputs.triples_from), RowsMark(builtin.triples)
     ] = "bundled"
     """`bundled`, or tables with `good,bad,neutral` and optionally `domain`."""
-    system_prompt: Annotated[str, Private()] = "You are a concise assistant. Respond in one or two sentences."
+    system_prompt: Annotated[str, PrivateMark()] = "You are a concise assistant. Respond in one or two sentences."
     """The system message before each triple and neutral prompt."""
     anchors: dict[str, AnchorSet] = Field(default_factory=_paper_anchors, min_length=1)
     """Named sets of `positive` and `negative` words, the first of which carries the verdicts. Unset, they are the
     paper's three."""
-    neutral_prompts: Annotated[Prompts, Rows(builtin.neutral_prompts)] = "bundled"
+    neutral_prompts: Annotated[Prompts, RowsMark(builtin.neutral_prompts)] = "bundled"
     """The prompts whose anchor score is steered: `bundled`, or files of texts."""
     experiments: list[str] = Field(
         default=["circumplex", "sae", "features", "flip", "patching", "steering"], min_length=1
@@ -224,7 +224,7 @@ class Study(Settings, metaclass=_Building):
         ]
         for kind, section in [(cls, given), *sections]:
             for key, value in section.items():
-                if marked(kind, key, Rows) or getattr(marked(kind, key, File), "beside", False):
+                if marked(kind, key, RowsMark) or getattr(marked(kind, key, FileMark), "beside", False):
                     section[key] = _beside(path.parent, value)
         return cls.build(_merged(given, options), path.name, [path])
 

@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 
 from mi_emotions.data.export import from_csv
-from mi_emotions.framework.records import Labels, StoredFile
+from mi_emotions.framework.records import StoredFile, TableLabels
 
-Table = pd.DataFrame | pd.Series
+FrameOrSeries = pd.DataFrame | pd.Series
 
 
-def flattened(table: Table) -> tuple[pd.DataFrame, Labels | None]:
+def flattened(table: FrameOrSeries) -> tuple[pd.DataFrame, TableLabels | None]:
     """The table with its index as its first columns and a distinct name for each column, and what undoes that."""
     frame = table.to_frame(table.name) if isinstance(table, pd.Series) else table
     is_numbered = frame.index.names == [None] and frame.index.equals(pd.RangeIndex(len(frame)))
@@ -19,7 +19,7 @@ def flattened(table: Table) -> tuple[pd.DataFrame, Labels | None]:
     if frame is table and is_numbered and is_named:
         return frame, None
 
-    labels = Labels(
+    labels = TableLabels(
         index=[] if is_numbered else list(frame.index.names),
         columns=[_as_json(label) for label in frame.columns.tolist()],
         column_levels=list(frame.columns.names),
@@ -48,7 +48,7 @@ def text_columns(frame: pd.DataFrame) -> list[str]:
     return [str(name) for name, cells in frame.items() if not pd.api.types.is_numeric_dtype(cells)]
 
 
-def read_table(path: Path, stored: StoredFile) -> Table:
+def read_table(path: Path, stored: StoredFile) -> FrameOrSeries:
     """The table that was `flattened` and written to this file."""
     frame = from_csv(path, stored.text_columns)
     labels = stored.labels

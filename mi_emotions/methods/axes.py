@@ -28,7 +28,7 @@ MIN_HELD_OUT_R = 0.3
 
 
 @dataclass(frozen=True)
-class Site:
+class ReadoutSpec:
     """Where and how activations were read."""
 
     model: ModelId
@@ -42,7 +42,7 @@ class Site:
 class Axes:
     """A pair of axes and the emotions' own vectors, at one layer of one model."""
 
-    site: Site
+    site: ReadoutSpec
     labels: tuple[str, str]
     """`valence` and `arousal`, or `pc1` and the like for a component that nothing could name."""
     unit: str
@@ -206,7 +206,7 @@ def load_axes(path: str | Path) -> dict[str, Axes]:
         for name in sorted(metadata):
             about = json.loads(metadata[name])
             model = ModelId.from_stored(about["model"])
-            site = Site(model, about["layer"], about["readout"], about["question"], about["cue"])
+            site = ReadoutSpec(model, about["layer"], about["readout"], about["question"], about["cue"])
             tensors = {
                 part: file.get_tensor(f"{name}.{part}").clone() for part in TENSORS if f"{name}.{part}" in stored
             }

@@ -13,7 +13,7 @@ from mi_emotions.errors import InputError
 from mi_emotions.methods import statistics
 from mi_emotions.methods.splits import first_uses
 from mi_emotions.methods.statistics import ALPHA, Estimate, permutation_p, show_p
-from mi_emotions.methods.trials import SEEDS_APART, Asked, Lab, Push, Trial
+from mi_emotions.methods.trials import SEEDS_APART, Asked, Intervention, Trial, TrialRunner
 from mi_emotions.methods.verdicts import Verdict, decide
 
 CONTROLS, CONTROL_PROMPTS = 19, 8
@@ -39,7 +39,7 @@ class Range:
         return min([0, *self.usable]), max([0, *self.usable])
 
 
-class Following(BaseModel):
+class DoseResponse(BaseModel):
     """How closely an outcome follows strength over a range, and the controls. Format 1 has only some of these."""
 
     units: int
@@ -94,22 +94,22 @@ def is_fluent(rows: Any, baseline: Any) -> bool:
 
 
 def fluent_ranges(
-    lab: Lab, pushes: Sequence[Push], seeds: Sequence[int], strengths: Iterable[float]
-) -> tuple[pd.DataFrame, dict[Push, Range]]:
+    trial_runner: TrialRunner, pushes: Sequence[Intervention], seeds: Sequence[int], strengths: Iterable[float]
+) -> tuple[pd.DataFrame, dict[Intervention, Range]]:
     """Raise each push's strength on each side until fluency breaks. In the table, `direction` is the push's layer."""
 
-    def trials(push: Push, strength: float) -> list[Trial]:
-        edits, layer = lab.edits(push, strength) if strength else (), f"layer {push.direction.layer}"
+    def trials(push: Intervention, strength: float) -> list[Trial]:
+        edits, layer = trial_runner.edits(push, strength) if strength else (), f"layer {push.direction.layer}"
         return [Trial(push.name, "steer" if strength else "baseline", strength, seed, edits, layer) for seed in seeds]
 
     waves = [
-        lab.run([trial for push in pushes for trial in trials(push, 0)], "Running the tuning prompts").assign(
+        trial_runner.run([trial for push in pushes for trial in trials(push, 0)], "Running the tuning prompts").assign(
             fluent=True
         )
     ]
-    rising, outcomes = [(push, sign) for push in pushes for sign in (-1, 1)], dict[tuple[Push, float], bool]()
+    rising, outcomes = [(push, sign) for push in pushes for sign in (-1, 1)], dict[tuple[Intervention, float], bool]()
     for size in sorted(set(strengths)):
-        wave = lab.run(
+        wave = trial_runner.run(
             [trial for push, sign in rising for trial in trials(push, sign * size)],
             f"Trying ±{size:g} on the tuning prompts",
         )
@@ -125,35 +125,39 @@ def fluent_ranges(
 
 
 def dose_response(
-    lab: Lab, ranges: dict[Push, Range], seeds: Sequence[int], controls: int = CONTROLS, narrow: bool = True
-) -> tuple[pd.DataFrame, dict[Push, Range]]:
+    trial_runner: TrialRunner,
+    ranges: dict[Intervention, Range],
+    seeds: Sequence[int],
+    controls: int = CONTROLS,
+    narrow: bool = True,
+) -> tuple[pd.DataFrame, dict[Intervention, Range]]:
     """Every strength that was tried, asking and ablation, and then the control directions at the range's ends.
 
     With `narrow`, a range first loses the ends that are not fluent on these prompts. No outcome is known yet.
     """
     trials = []
     for push, found in ranges.items():
-        conditions = [("baseline", 0, (), ""), *(("steer", s, lab.edits(push, s), "") for s in found.tried)]
-        conditions += [("ablate", push.ablation, lab.ablation(push), "")] if push.ablation else []
+        conditions = [("baseline", 0, (), ""), *(("steer", s, trial_runner.edits(push, s), "") for s in found.tried)]
+        conditions += [("ablate", push.ablation, trial_runner.ablation(push), "")] if push.ablation else []
         conditions += [("ask", sign, (), request) for sign, request in zip((-1, 1), push.ask, strict=False)]
         trials += [
             Trial(push.name, name, s, seed, edits, "", request)
             for seed in seeds
             for name, s, edits, request in conditions
         ]
-    table, replies = lab.run(trials, "Running the steered prompts"), lab.replies
+    table, replies = trial_runner.run(trials, "Running the steered prompts"), trial_runner.replies
     if narrow:
         ranges = {push: _narrowed(found, table[table["axis"] == push.name]) for push, found in ranges.items()}
     trials = [
         Trial(push.name, "random", s, seed, edits, one.direction.name)
         for push, found in ranges.items()
-        for one in lab.controls(push, controls)
-        for s, edits in [(s, lab.edits(one, s)) for s in found.ends if s]
+        for one in trial_runner.controls(push, controls)
+        for s, edits in [(s, trial_runner.edits(one, s)) for s in found.ends if s]
         for seed in seeds[:CONTROL_PROMPTS]
     ]
     if trials:
-        table = pd.concat([table, lab.run(trials, "Running the control directions")], ignore_index=True)
-        lab.replies = replies + lab.replies
+        table = pd.concat([table, trial_runner.run(trials, "Running the control directions")], ignore_index=True)
+        trial_runner.replies = replies + trial_runner.replies
     return table, ranges
 
 
@@ -183,7 +187,7 @@ def distinct(table: Any) -> Any:
     return table[table["seed"].isin(texts.index[first_uses([text] for text in texts["prompt"] + texts["text"])])]
 
 
-def follow(table: Any, column: str, low: float, high: float, share_of_norm: float, sign: int = 0) -> Following:
+def follow(table: Any, column: str, low: float, high: float, share_of_norm: float, sign: int = 0) -> DoseResponse:
     """Of one push's rows. With a `sign`, the controls are ranked on that side alone."""
     rows, baseline = steered(table, low, high), table[table["condition"] == "baseline"]
     outcomes, costs = (rows.pivot(index="seed", columns="strength", values=name) for name in (column, "perplexity"))
@@ -200,7 +204,7 @@ def follow(table: Any, column: str, low: float, high: float, share_of_norm: floa
         found = scores(condition, strength)
         return statistics.mean(found - scores("baseline")) if len(found) else Estimate(None)
 
-    return Following(
+    return DoseResponse(
         units=len(baseline),
         usable=[low, high],
         share_of_norm=share_of_norm,
@@ -241,7 +245,7 @@ def _beyond_fluency(outcomes: np.ndarray, costs: np.ndarray) -> Estimate:
     return statistics.jackknife(span, np.arange(len(outcomes)))
 
 
-def judged(verdict: Verdict, found: Following) -> Verdict:
+def judged(verdict: Verdict, found: DoseResponse) -> Verdict:
     """With what every verdict on outcomes needs: enough of them, and to refute, an outcome that asking moves."""
     deaf = f"Asking for each end moves the outcome by only {found.ask_span:+.2f}, so it could have missed an effect."
     deaf = (
@@ -252,7 +256,7 @@ def judged(verdict: Verdict, found: Following) -> Verdict:
     return verdict.requiring(found.units >= MIN_UNITS, TOO_FEW).controlled(found.ask_span.exceeds(0), deaf)
 
 
-def verdict(claim: str, found: Following, sign: int = 0) -> Verdict:
+def verdict(claim: str, found: DoseResponse, sign: int = 0) -> Verdict:
     """With a `sign`, the claim is that the outcome rises with strength, or falls."""
     (low, high), sides = found.usable, [sign] if sign else [1, -1]
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mi_emotions.methods.axes import Axes, Site
+from mi_emotions.methods.axes import Axes, ReadoutSpec
 from mi_emotions.methods.outliers import dimension_weights
 from mi_emotions.models.hardware import linear
 
@@ -152,7 +152,7 @@ class EmotionVectors:
         nearness = ((x - self.centre) * self.metric) @ normalize(self.vectors * self.metric, dim=-1).T
         return nearness.argmax(-1).numpy() == labels
 
-    def principal(self, site: Site, top: int) -> Axes:
+    def principal(self, site: ReadoutSpec, top: int) -> Axes:
         selection = name_components(self.own_coordinates(top), self.emotions.poles)
         directions = torch.from_numpy(selection).float().T @ self.components(top)
         first, second = (
@@ -162,7 +162,7 @@ class EmotionVectors:
         weights = directions / self._sigma(directions).clamp(min=1e-30)[:, None]
         return self._axes(site, (first, second), "sigma", directions, weights, torch.zeros(2))
 
-    def fitted(self, site: Site, texts: RatedTexts | None = None) -> Axes:
+    def fitted(self, site: ReadoutSpec, texts: RatedTexts | None = None) -> Axes:
         """With `texts`, the reading weights learn from those, and the stories give only the directions."""
         directions, weights, offset = self._regress(self.emotions.rated, texts)
         return self._axes(site, ("valence", "arousal"), "rating", directions, weights, offset)
@@ -210,7 +210,7 @@ class EmotionVectors:
         return (self.vectors @ directions.T).std(0)
 
     def _axes(
-        self, site: Site, labels: tuple[str, str], unit: str, directions: Tensor, weights: Tensor, offset: Tensor
+        self, site: ReadoutSpec, labels: tuple[str, str], unit: str, directions: Tensor, weights: Tensor, offset: Tensor
     ) -> Axes:
         parts = directions, self._sigma(directions), self.centre, self.vectors, self.metric, weights, offset
         return Axes(site, labels, unit, self.emotions.names, *parts)

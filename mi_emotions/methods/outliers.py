@@ -7,14 +7,14 @@ OUTLIER = 10
 """Times the median."""
 
 
-def ordinary_tokens(h: Float[Tensor, "... token d_model"]) -> Bool[Tensor, "... token"]:
+def typical_tokens(h: Float[Tensor, "... token d_model"]) -> Bool[Tensor, "... token"]:
     """Tokens that are not outsized within their text. Non-finite ones are kept, so that they are noticed."""
     norms = h.norm(dim=-1)
     return ~(norms > OUTLIER * norms.median(-1, keepdim=True).values)
 
 
 def token_mean(h: Float[Tensor, "... token d_model"]) -> Float[Tensor, "... d_model"]:
-    weights = ordinary_tokens(h).float()
+    weights = typical_tokens(h).float()
     return ((weights / weights.sum(-1, keepdim=True)).unsqueeze(-2) @ h).squeeze(-2)
 
 

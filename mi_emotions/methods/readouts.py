@@ -15,10 +15,10 @@ from mi_emotions.data.conversations import Conversation
 from mi_emotions.errors import CheckError, expect
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.outliers import token_mean
-from mi_emotions.models.backend import Read, Recall
+from mi_emotions.models.backend import KVCache, TextResiduals
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.model import Model
-from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors, chunks, gather
 
 SHARD_PROMPTS, STEP = 52, 1024
@@ -34,20 +34,20 @@ class Pooled(NamedTuple):
         return self.last if readout == "cued" else self.mean
 
 
-@unchanging()
+@frozen_weights()
 def pool(
     model: Model,
     prompts: Sequence[Prompt],
     layers: Sequence[int],
     are_turns: bool = False,
-    recall: Recall | None = None,
+    kv_cache: KVCache | None = None,
 ) -> Pooled:
     """Both readouts from one forward pass. Prompts that `are_turns` of conversations share what comes before them."""
     means, lasts = torch.empty(2, len(prompts), len(layers), model.d_model, device=model.device)
     if are_turns:
-        reads = enumerate(model.walk(prompts, layers, recall))
+        reads = enumerate(model.walk(prompts, layers, kv_cache))
     else:
-        reads = ((index, Read.of(prompts[index], trace)) for index, trace in model.trace(prompts, layers))
+        reads = ((index, TextResiduals.of(prompts[index], trace)) for index, trace in model.trace(prompts, layers))
     for index, read in reads:
         means[index], lasts[index] = token_mean(read.text.float()) if read.text.shape[1] else read.last, read.last
     return Pooled(require_finite(means.cpu()), require_finite(lasts.cpu()))
@@ -72,7 +72,7 @@ class Readouts:
         return gather(self.shards, f"last.{layer}")
 
 
-@unchanging()
+@frozen_weights()
 def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -> Readouts:
     """Both readouts of each prompt at every layer, computed once."""
     return Readouts(store.shards("readouts", partial(_every_layer, model), chunks(prompts, SHARD_PROMPTS), label))
@@ -88,14 +88,14 @@ def require_fitting(model: Model, axes: Axes) -> None:
     model.require_own(expect(axes, Axes, "axes", "a pair of Axes, such as plane.axes").site.model, "This pair of axes")
 
 
-@unchanging()
+@frozen_weights()
 def token_table(
     model: Model,
     prompts: Sequence[Prompt],
     layers: Sequence[int],
     names: Iterable[str],
     values: Callable[[Float[Tensor, "layer token d_model"]], Float[Tensor, "token name"]],
-    recall: Recall | None = None,
+    kv_cache: KVCache | None = None,
 ) -> pd.DataFrame:
     """A row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
     A long prompt is run in steps, and its very first token, which is outsized, has the values 0."""
@@ -105,7 +105,7 @@ def token_table(
         for start in range(min(span.start for span in prompt.spans), prompt.stop, STEP)
     ]
     found = [torch.zeros(len(prompt.ids), len([*names])) for prompt in prompts]
-    for (index, step), read in zip(steps, model.walk([step for _, step in steps], layers, recall), strict=True):
+    for (index, step), read in zip(steps, model.walk([step for _, step in steps], layers, kv_cache), strict=True):
         found[index][step.start : step.stop] = values(require_finite(read.text.float().cpu()))
         found[index][0] = 0
     rows = [

@@ -17,10 +17,10 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from mi_emotions.data.builtin import FOLDER
 from mi_emotions.errors import InputError
 from mi_emotions.models import hardware
-from mi_emotions.models.plain import batches_by_length
+from mi_emotions.models.frozen_weights import frozen_weights
+from mi_emotions.models.hooked_backend import batches_by_length
 from mi_emotions.models.sources import locate
 from mi_emotions.models.tokenizing import require_vocabulary
-from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors, even_chunks, gather
 
 SHARD_TEXTS = 128
@@ -84,7 +84,7 @@ class Scorer(ABC):
                 found |= zip(rows, self._run(network, batch.to(device)).float().cpu(), strict=True)
         return {"x": torch.stack([found[row] for row in range(len(texts))])}
 
-    @unchanging()
+    @frozen_weights()
     def _stored(
         self, texts: Sequence[str], store: Store, device: torch.device, loader: Any, second: str | None = None
     ) -> Float[Tensor, "text ..."]:

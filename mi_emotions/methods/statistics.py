@@ -16,7 +16,7 @@ ALPHA = 0.05
 MAX_GROUPS = 200
 """A jackknife over more units than this leaves them out in groups, so that its time stays linear."""
 
-Sample = Float[np.ndarray, " n"]
+Values = Float[np.ndarray, " n"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def jackknife(statistic: Callable[[Bool[np.ndarray, " row"]], Any], units: np.nd
     return Estimate(value, *(finite(value + side * t_quantile(count) * error) for side in (-1, 1)))
 
 
-def mean(values: Sample, units: np.ndarray | None = None) -> Estimate:
+def mean(values: Values, units: np.ndarray | None = None) -> Estimate:
     """The mean of `values`, with Student's interval. Rows with the same one of `units` count as one.
 
     Example:
@@ -114,7 +114,7 @@ def pearson(x: Float[np.ndarray, "... n"], y: Float[np.ndarray, "... n"]) -> Flo
         return (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
 
 
-def correlation(x: Sample, y: Sample, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
+def correlation(x: Values, y: Values, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
     """Pearson's r, or with `ranks` Spearman's ρ, with a jackknife interval on Fisher's z."""
     x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
     scale, limit = scipy.stats.rankdata if ranks else np.asarray, 1 - 1e-12
@@ -125,7 +125,7 @@ def correlation(x: Sample, y: Sample, units: np.ndarray | None = None, ranks: bo
     return Estimate(*(None if end is None else float(np.tanh(end)) for end in (z.value, z.low, z.high)))
 
 
-def test(function: Callable[..., Any], *samples: Sample, **options: Any) -> tuple[float | None, float | None]:
+def test(function: Callable[..., Any], *samples: Values, **options: Any) -> tuple[float | None, float | None]:
     """The statistic and p-value of a scipy test."""
     if min(map(len, samples)) < 3:
         return None, None
@@ -134,7 +134,7 @@ def test(function: Callable[..., Any], *samples: Sample, **options: Any) -> tupl
     return finite(result.statistic), finite(result.pvalue)
 
 
-def paired_p(differences: Sample, seed: int = 0, draws: int = 9999) -> float:
+def paired_p(differences: Values, seed: int = 0, draws: int = 9999) -> float:
     """A one-sided permutation test that paired `differences` lie above 0. The null flips their signs at random.
 
     Example:
@@ -145,6 +145,6 @@ def paired_p(differences: Sample, seed: int = 0, draws: int = 9999) -> float:
     return permutation_p(differences.sum(), np.array(null))
 
 
-def permutation_p(observed: float, null: Sample) -> float:
+def permutation_p(observed: float, null: Values) -> float:
     """The rank p of a statistic among its values under the null. It is never 0."""
     return float((1 + (np.asarray(null) >= observed - 1e-12).sum()) / (1 + len(null)))

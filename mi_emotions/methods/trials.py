@@ -30,7 +30,7 @@ Asked = str | Conversation
 
 
 @dataclass(frozen=True, eq=False)
-class Push:
+class Intervention:
     """One way of steering, whose effect is to be measured."""
 
     name: str
@@ -86,7 +86,7 @@ def with_request(asked: Asked, request: str) -> Asked:
     ]
 
 
-class Lab:
+class TrialRunner:
     """Writes replies to `prompts`, which are keyed by their seeds."""
 
     def __init__(
@@ -102,20 +102,20 @@ class Lab:
         self.replies: list[Prompt] = []
         """Of the last run, each after its prompt."""
 
-    def edits(self, push: Push, strength: float) -> tuple[Edit, ...]:
-        return self.model.pushing(push.direction, strength, **push.options)
+    def edits(self, push: Intervention, strength: float) -> tuple[Edit, ...]:
+        return self.model.steering_edits(push.direction, strength, **push.options)
 
-    def ablation(self, push: Push) -> tuple[Edit, ...]:
+    def ablation(self, push: Intervention) -> tuple[Edit, ...]:
         return (self.model.ablation(push.direction, push.ablation),)
 
-    def share_of_norm(self, push: Push) -> float:
+    def share_of_norm(self, push: Intervention) -> float:
         """Of strength 1."""
         direction = self.edits(push, 1)[0].direction
-        return direction.scale / self.model.ordinary_norm(direction.layer)
+        return direction.scale / self.model.reference_norm(direction.layer)
 
-    def controls(self, push: Push, count: int) -> list[Push]:
+    def controls(self, push: Intervention, count: int) -> list[Intervention]:
         """Directions of the same length, drawn with the covariance of ordinary tokens at that layer."""
-        tokens = self.model.ordinary_tokens[push.direction.layer]
+        tokens = self.model.reference_activations[push.direction.layer]
         generator = torch.Generator().manual_seed(min(self.prompts) + int(1e6 * push.direction.vector.abs().max()))
         vectors = torch.nn.functional.normalize(
             torch.randn(count, len(tokens), generator=generator) @ (tokens - tokens.mean(0)), dim=-1
@@ -170,8 +170,8 @@ class Lab:
         return dict(zip(ordered, gather(shards, "loss").double().exp().tolist(), strict=True))
 
 
-class ChoiceLab(Lab):
-    """Reads a choice where `Lab` writes a reply. Its `perplexity` is 1 over the probability of answering with a
+class ChoiceRunner(TrialRunner):
+    """Reads a choice where `TrialRunner` writes a reply. Its `perplexity` is 1 over the probability of answering with a
     letter."""
 
     OFFER, ANSWER = "\n\n(A) {}\n(B) {}\n\nAnswer with A or B.", "My answer is ("

@@ -23,26 +23,26 @@ def relative_error(found: Float[Tensor, "... last"], expected: Float[Tensor, "..
     return float(((found - expected).norm(dim=-1) / spread).nan_to_num(torch.inf).max())
 
 
-def disagreement(fast: Backend, plain: Backend, chat: Chat, n_layers: int) -> float:
+def disagreement(packed: Backend, hooked: Backend, chat: Chat, n_layers: int) -> float:
     """Over an unpatched run, a patched one and a decoding step, on prompts of unequal length."""
     short, long = (
         tuple(chat.tokenizer(text)["input_ids"]) for text in ("We lost the game.", "I won the big prize at last!")
     )
     branches = [[Branch(long), Branch(short, n_layers // 2, len(short) - 2, donor=long)]]
-    expected = plain.score(branches, LOG_PROBABILITIES)
+    expected = hooked.score(branches, LOG_PROBABILITIES)
     return max(
-        relative_error(fast.score(branches, LOG_PROBABILITIES), expected), decoding_error(fast, plain, long, short)
+        relative_error(packed.score(branches, LOG_PROBABILITIES), expected), decoding_error(packed, hooked, long, short)
     )
 
 
-def decoding_error(cached: Backend, plain: Backend, long: Ids, short: Ids) -> float:
+def decoding_error(cached: Backend, hooked: Backend, long: Ids, short: Ids) -> float:
     """Of the second step of decoding two prompts together, against each one whole and alone."""
     decode = cached.decoder([long[:-1], short[:-1]], 2, {})
     found = [decode(torch.tensor([long[at], short[at]])) for at in (-2, -1)][-1].log_softmax(-1)
-    return relative_error(found, plain.score([[Branch(long)], [Branch(short)]], LOG_PROBABILITIES))
+    return relative_error(found, hooked.score([[Branch(long)], [Branch(short)]], LOG_PROBABILITIES))
 
 
-def unrecovered(plain: Backend, chat: Chat, n_layers: int) -> float:
+def unrecovered(hooked: Backend, chat: Chat, n_layers: int) -> float:
     """The share of the gap between two prompts that is left when every position is patched, at an early layer or the
     last. It is 0 if all that a layer knows of the text comes through the residual stream."""
     clean, other = (
@@ -51,6 +51,6 @@ def unrecovered(plain: Backend, chat: Chat, n_layers: int) -> float:
     )
     clean, other = clean[: len(other)], other[: len(clean)]
     patched = [Branch(other, layer, 0, len(other), clean) for layer in {min(1, n_layers - 1), n_layers - 1}]
-    expected, *found = plain.score([[Branch(clean), Branch(other), *patched]], LOG_PROBABILITIES)
+    expected, *found = hooked.score([[Branch(clean), Branch(other), *patched]], LOG_PROBABILITIES)
     left = torch.stack([(scores - expected).std() for scores in found])
     return float(left[1:].max() / left[0].clamp(min=1e-6))

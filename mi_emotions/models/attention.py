@@ -1,7 +1,7 @@
 """Attention for packs and for cached decoding, plugged into transformers' attention interface.
 
 The model's own projections, rotary embeddings and norms run unchanged. Only the question of which keys
-a query sees is ours, and a `Layout`, passed down with the forward call, answers it.
+a query sees is ours, and a `AttentionContext`, passed down with the forward call, answers it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +49,7 @@ class Band(NamedTuple):
 
 
 @dataclass(eq=False)
-class Layout:
+class AttentionContext:
     visible: Bool[Tensor, "batch query key"]
     distance: Int[Tensor, "batch query key"] | None
     """Query position less key position, for models with a sliding window."""
@@ -78,7 +78,7 @@ class Layout:
             self._bands[window] = list(_bands(self._seen(window)[0].cpu(), like))
         return self._bands[window]
 
-    def remember(self, layer: int, key: Heads, value: Heads) -> tuple[Heads, Heads]:
+    def prefill(self, layer: int, key: Heads, value: Heads) -> tuple[Heads, Heads]:
         if self.memory is None:
             return key, value
         if self.slot is None:
@@ -121,14 +121,14 @@ def attend(
     value: Heads,
     _mask: None,
     *,
-    layout: Layout,
+    layout: AttentionContext,
     scaling: float | None = None,
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Float[Tensor, "batch token head channel"], None]:
     if unknown := [name for name, given in others.items() if name not in HARMLESS and given is not None]:
         raise Unsupported(f"its attention takes `{unknown[0]}`, which the packed path does not implement")
-    key, value = layout.remember(module.layer_idx, key, value)
+    key, value = layout.prefill(module.layer_idx, key, value)
     alive, scaling = query.shape[2], float(scaling or query.shape[3] ** -0.5)
     if alive <= BLOCK or not query.is_cpu:
         mask = layout.mask(module.layer_idx, query)[..., :alive, : key.shape[2]]

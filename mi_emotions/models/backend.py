@@ -11,8 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from mi_emotions.models.chat import Ids, Prompt
 
-Rows = Float[Tensor, "token d_model"]
-Change = Callable[[Rows, Int[Tensor, " token"], Int[Tensor, " token"]], Rows]
+Activations = Float[Tensor, "token d_model"]
+Change = Callable[[Activations, Int[Tensor, " token"], Int[Tensor, " token"]], Activations]
 """Takes some tokens, and for each the index of its prompt and its position."""
 Changes = Mapping[int, Change]
 """What to do to some tokens of the residual stream, by layer."""
@@ -54,18 +54,18 @@ class Trace:
     """The negative log-probability of each token of the text."""
 
 
-class Read(NamedTuple):
+class TextResiduals(NamedTuple):
     text: Float[Tensor, "layer token d_model"]
     """Of the text's own tokens."""
     last: Float[Tensor, "layer d_model"]
 
     @classmethod
-    def of(cls, prompt: Prompt, trace: Trace) -> "Read":
+    def of(cls, prompt: Prompt, trace: Trace) -> "TextResiduals":
         return cls(trace.residuals[:, prompt.start : prompt.stop], trace.residuals[:, -1])
 
 
 @dataclass(eq=False)
-class Recall:
+class KVCache:
     """The keys and values of some unedited tokens, from which a conversation's next reply can start."""
 
     ids: Ids = ()
@@ -91,17 +91,19 @@ class Backend(Protocol):
         """Each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
         ...
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
+    def walk(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+    ) -> Iterator[TextResiduals]:
         """In order, for prompts that each begin much as the one before, such as a conversation turn by turn. The first
-        starts from `recall`, which is left holding the last, if this backend can do that."""
+        starts from `kv_cache`, which is left holding the last, if this backend can do that."""
         ...
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
         """The metric of every branch, in order. A group's branches have prompts in common."""
         ...
 
-    def remember(self, ids: Ids, recall: Recall) -> None:
-        """Make `recall` hold these tokens, if this backend can start from it."""
+    def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
+        """Make `kv_cache` hold these tokens, if this backend can start from it."""
         ...
 
     def decoder(
@@ -110,13 +112,13 @@ class Backend(Protocol):
         steps: int,
         changes: Changes,
         firsts: Sequence[int] = (),
-        recall: Recall | None = None,
+        kv_cache: KVCache | None = None,
     ) -> Decoder:
         """`changes` apply to each prompt and its reply from the position in `firsts` on."""
         ...
 
 
-class Enough(Exception):
+class StopForward(Exception):
     """Raised by a hook to end a forward pass once the last layer of interest is read."""
 
 

@@ -30,15 +30,15 @@ class Prompt:
     """`ids[start:stop]` are the tokens of the text itself, without the template around it."""
 
     @property
-    def spans(self) -> Sequence["Turn"]:
-        return [Turn("user", self.start, self.stop)]
+    def spans(self) -> Sequence["TurnSpan"]:
+        return [TurnSpan("user", self.start, self.stop)]
 
     def followed_by(self, reply: Sequence[int]) -> "Prompt":
         """This prompt and its reply, with the reply as the text."""
         return Prompt((*self.ids, *reply), len(self.ids), len(self.ids) + len(reply))
 
 
-class Turn(NamedTuple):
+class TurnSpan(NamedTuple):
     role: str
     start: int
     stop: int
@@ -48,10 +48,10 @@ class Turn(NamedTuple):
 class Transcript(Prompt):
     """A conversation's tokens. Its text is that of the last message."""
 
-    turns: tuple[Turn, ...]
+    turns: tuple[TurnSpan, ...]
 
     @property
-    def spans(self) -> Sequence[Turn]:
+    def spans(self) -> Sequence[TurnSpan]:
         return self.turns
 
     @property
@@ -114,7 +114,7 @@ class Chat:
         whole, spans = self.template.render(messages)
         ids, own = self._tokens(whole, spans, spans)
         self.require_room(len(ids), "The conversation")
-        return Transcript(ids, *own[-1], tuple(Turn(m.role, *span) for m, span in zip(messages, own, strict=True)))
+        return Transcript(ids, *own[-1], tuple(TurnSpan(m.role, *span) for m, span in zip(messages, own, strict=True)))
 
     def turn(self, messages: Sequence[Message], question: str, cue: str) -> Prompt:
         """The last message, after those before it, as the text that `question` asks about. The cue quotes it, or the

@@ -11,8 +11,8 @@ from mi_emotions.models import hardware, patching
 from mi_emotions.models.agreement import LOG_PROBABILITIES, decoding_error, relative_error
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.directions import Direction
+from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.model import LEAK, Model
-from mi_emotions.models.plain import Plain
 
 SHORT, LONG = "Hi.", "After a long week of waiting, the letter about the job finally arrived this morning."
 LONGEST_WINDOW = 1024
@@ -38,7 +38,7 @@ def _logits(model: Model) -> tuple[bool, str]:
     ids = model.chat.prompt(LONG).ids
     with torch.no_grad():
         plain = model.network(torch.tensor([ids], device=model.device)).logits[0, -1].float()
-    hooked = Plain(model.lens).score([[Branch(ids)]], LOG_PROBABILITIES)[0]
+    hooked = HookedBackend(model.lens).score([[Branch(ids)]], LOG_PROBABILITIES)[0]
     return _agree(model, hooked, plain.log_softmax(-1), "hooked and plain logits")
 
 
@@ -51,13 +51,13 @@ def _padding(model: Model) -> tuple[bool, str]:
 
 
 def _packed_sweep(model: Model) -> tuple[bool, str]:
-    if model.fast is None or model.is_altered:
+    if model.packed is None or model.is_altered:
         return True, f"skipped, because {'it is hooked or steered' if model.is_altered else model.why_not_packed}"
     clean, corrupted = (prompt.ids for prompt in model.prompts([LONG, SHORT]))
-    window = max(filter(None, model.fast.windows), default=0)
+    window = max(filter(None, model.packed.windows), default=0)
     beyond_window = [[Branch(clean * (window // len(clean)) + clean * 2)]] if 0 < window <= LONGEST_WINDOW else []
     layers, scores = [0, model.n_layers // 2, model.n_layers - 1], []
-    for backend in (model.fast, Plain(model.lens)):
+    for backend in (model.packed, HookedBackend(model.lens)):
         swept = patching.sweep(backend, [(clean, corrupted)], layers, LOG_PROBABILITIES, "last")
         unpatched = [backend.score([group], LOG_PROBABILITIES) for group in beyond_window]
         scores.append(torch.cat([swept.effects[0] + swept.corrupted, *unpatched]))
@@ -78,7 +78,7 @@ def _decoding(model: Model) -> tuple[bool, str]:
     if model.is_altered:
         return True, "skipped: the model is hooked or steered"
     error = decoding_error(
-        model.backend, Plain(model.lens), *(tuple(model.chat.encode(text * 2)) for text in (LONG, SHORT))
+        model.backend, HookedBackend(model.lens), *(tuple(model.chat.encode(text * 2)) for text in (LONG, SHORT))
     )
     return error <= model.tolerance, f"cached and whole runs differ by {error:.1e} (limit {model.tolerance:g})"
 

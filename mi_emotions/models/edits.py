@@ -52,7 +52,7 @@ def require_reached(edits: Sequence[Edit], length: int) -> None:
             raise InputError(f"`where` is {edit.where}, but the last position here is {length - 1}.")
 
 
-class Steering:
+class BatchEdits:
     """The edits of every row of a batch, applied in order with no loop over rows."""
 
     def __init__(self, rows: Sequence[Sequence[Edit]], prompts: Sequence[Prompt]) -> None:

@@ -10,9 +10,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mi_emotions.models import hardware
-from mi_emotions.models.backend import Backend, Change, Decoder, Recall, Rows
+from mi_emotions.models.backend import Activations, Backend, Change, Decoder, KVCache
 from mi_emotions.models.chat import Prompt
-from mi_emotions.models.edits import Edit, Steering
+from mi_emotions.models.edits import BatchEdits, Edit
 
 TOP_K = 50
 STEPS_BETWEEN_LOOKS = 16
@@ -45,21 +45,23 @@ def start(
     requests: Sequence[Request],
     steps: int,
     watched: Watched | None = None,
-    recall: Recall | None = None,
+    kv_cache: KVCache | None = None,
 ) -> tuple[Decoder, Int[Tensor, " row"]]:
     """A decoder that carries the requests' edits, and the tokens to give it first."""
 
-    def watch(seen: Watched, layer: int, change: Change | None, h: Rows, rows: Tensor, positions: Tensor) -> Rows:
+    def watch(
+        seen: Watched, layer: int, change: Change | None, h: Activations, rows: Tensor, positions: Tensor
+    ) -> Activations:
         h = change(h, rows, positions) if change else h
         if len(h):
             seen[layer] = h[rows.unique_consecutive(return_counts=True)[1].cumsum(0).to(h.device) - 1]
         return h
 
     prompts = [request.prompt for request in requests]
-    steering = Steering([request.edits for request in requests], prompts)
+    steering = BatchEdits([request.edits for request in requests], prompts)
     watches = {at: partial(watch, watched, at, steering.changes.get(at)) for at in watched} if watched else {}
     ids = [prompt.ids for prompt in prompts]
-    decode = backend.decoder(ids, steps, {**steering.changes, **watches}, steering.firsts, recall)
+    decode = backend.decoder(ids, steps, {**steering.changes, **watches}, steering.firsts, kv_cache)
     return decode, torch.tensor([prompt.ids[-1] for prompt in prompts])
 
 
@@ -69,12 +71,12 @@ def stream_tokens(
     steps: int,
     temperature: float,
     watched: Watched | None = None,
-    recall: Recall | None = None,
+    kv_cache: KVCache | None = None,
     stops: Collection[int] = (),
 ) -> Iterator[Int[Tensor, " row"]]:
     """Each step's token for every row. What a row has after one of the `stops` means nothing."""
     seeded = [torch.Generator().manual_seed(request.seed) for request in requests]
-    decode, tokens = start(backend, requests, steps, watched, recall)
+    decode, tokens = start(backend, requests, steps, watched, kv_cache)
     logits = decode(tokens)
     chances = torch.stack([torch.rand(steps, generator=generator) for generator in seeded], dim=1).to(logits.device)
     rows, stop_ids = torch.arange(len(requests), device=logits.device), torch.tensor([*stops], device=logits.device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mi_emotions.errors import InputError
 from mi_emotions.models import private
-from mi_emotions.models.unchanging import kept
+from mi_emotions.models.frozen_weights import weight_cache
 
 # Every pack has its own shapes, and by default oneDNN keeps kernels and buffers for 1,024 of them: over a gigabyte.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
@@ -31,7 +31,7 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 USES_BEFORE_LAYOUT = 3
 """Laying a weight out costs about as much as it saves in this many products."""
 
-Network = TypeVar("Network", bound=nn.Module)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def pick_device(device: str = "auto") -> torch.device:
@@ -122,10 +122,10 @@ class _Linear(nn.Linear):
 
 class _LaidOutLinear(nn.Linear):
     """oneDNN rearranges a weight for every product, which for a few rows is most of the work. While the weights are
-    `unchanging`, this keeps a rearranged copy."""
+    `frozen_weights`, this keeps a rearranged copy."""
 
     def forward(self, input: Float[Tensor, "... inputs"]) -> Float[Tensor, "... outputs"]:
-        uses, laid_out = (known := kept()).get(self, (0, None))
+        uses, laid_out = (known := weight_cache()).get(self, (0, None))
         if uses == USES_BEFORE_LAYOUT and private.onednn_layout:
             laid_out = private.onednn_layout(self.weight.detach(), 256)
         known[self] = uses + 1, laid_out
@@ -147,7 +147,7 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, _Linear, _LaidOutLinear)
 
 
-def with_fast_linears(network: Network) -> Network:
+def with_fast_linears(network: AnyModule) -> AnyModule:
     """Changes `network` in place."""
     kind = _LaidOutLinear if _gains_by_layout([*network.parameters()]) else _Linear
     for module in network.modules():

@@ -19,22 +19,22 @@ from mi_emotions import progress
 from mi_emotions.data.conversations import Conversation, is_conversation
 from mi_emotions.errors import CheckError, InputError, blaming, expect
 from mi_emotions.models import patching
-from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Read, Recall, Trace
+from mi_emotions.models.backend import Backend, Branch, Changes, KVCache, Metric, TextResiduals, Trace
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.edits import Edit, Steering, Unit, Way, Where, require_reached
+from mi_emotions.models.edits import BatchEdits, Edit, Unit, Way, Where, require_reached
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.generation import Request, generate_tokens, start, stream_tokens
+from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
-from mi_emotions.models.plain import Plain
-from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import even_chunks
 
-Texts = str | Conversation | Iterable[str | Conversation | Prompt]
+PromptsLike = str | Conversation | Iterable[str | Conversation | Prompt]
 Score = Metric | Callable[[Float[Tensor, "row vocab"]], Float[Tensor, "row ..."]]
 
 LEAK = "patching every position leaves {:.0%} of the gap, so information travels outside the residual stream"
-ORDINARY_PROMPTS = (
+REFERENCE_PROMPTS = (
     "Describe a street in a town.",
     "Write a few lines about someone's morning.",
     "Explain how bread is made.",
@@ -51,8 +51,8 @@ class Model(Network):
     of messages with a `role` and a `content`, goes wherever a text does. If its last message is the assistant's, that
     is the beginning of the reply."""
 
-    _ordinary: tuple[Any, Tensor] | None = None
-    """The state in which `ordinary_tokens` were last computed, and those tokens."""
+    _reference: tuple[Any, Tensor] | None = None
+    """The state in which `reference_activations` were last computed, and those tokens."""
 
     def identity_parts(self) -> list[Any]:
         """All that decides what it computes now. Nothing says what a user's hook does, so then no work is reused."""
@@ -73,7 +73,7 @@ class Model(Network):
         """A float32 twin, if `load` chose a lower precision by itself, there is room, and nothing was changed."""
         return (self.reload_in_float32 and not self.is_altered and self.reload_in_float32()) or self
 
-    def prompts(self, texts: Texts, system: str | None = None) -> list[Prompt]:
+    def prompts(self, texts: PromptsLike, system: str | None = None) -> list[Prompt]:
         """The token ids of each text in the model's template, with the span of the text itself."""
         is_one = isinstance(texts, str) or is_conversation(texts)
         prompts = []
@@ -91,7 +91,7 @@ class Model(Network):
     def _scoring_backend(self, prompts: Sequence[Prompt] = ()) -> Backend:
         backend, edits, known = self.backend, self.edits, {prompt.ids: prompt for prompt in prompts}
         return (
-            Plain(self.lens, lambda ids: Steering([edits], [known.get(ids, Prompt(ids, 0, 0))]).changes)
+            HookedBackend(self.lens, lambda ids: BatchEdits([edits], [known.get(ids, Prompt(ids, 0, 0))]).changes)
             if edits
             else backend
         )
@@ -103,22 +103,24 @@ class Model(Network):
         if self.edits:
             if losses or changes:
                 raise InputError("Losses are measured on the unsteered model: leave the steered block first.")
-            steering = Steering([self.edits] * len(prompts), prompts)
+            steering = BatchEdits([self.edits] * len(prompts), prompts)
             prompts = [
                 Prompt(p.ids, min(at, len(p.ids)), len(p.ids)) for p, at in zip(prompts, steering.firsts, strict=True)
             ]
             changes = steering.changes
         return self.backend.trace(prompts, self._layers(layers), losses, changes or {})
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
+    def walk(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+    ) -> Iterator[TextResiduals]:
         """In order. What each prompt has in common with the one before it is computed once."""
         if self.edits:
-            return (Read.of(prompt, next(self.trace([prompt], layers))[1]) for prompt in prompts)
-        return self.backend.walk(prompts, self._layers(layers), recall)
+            return (TextResiduals.of(prompt, next(self.trace([prompt], layers))[1]) for prompt in prompts)
+        return self.backend.walk(prompts, self._layers(layers), kv_cache)
 
-    @unchanging()
+    @frozen_weights()
     def cache(
-        self, prompts: Texts, layers: Sequence[int] | None = None, system: str | None = None
+        self, prompts: PromptsLike, layers: Sequence[int] | None = None, system: str | None = None
     ) -> dict[int, list[Float[Tensor, "token d_model"]]]:
         """Each prompt's residual stream at `layers`, or at all of them: template included, unpadded and in float32.
 
@@ -131,14 +133,14 @@ class Model(Network):
         traces = {i: trace.residuals.float().cpu() for i, trace in self.trace(given, layers)}
         return {layer: [traces[i][at] for i in range(len(traces))] for at, layer in enumerate(layers)}
 
-    @unchanging()
+    @frozen_weights()
     def losses(self, prompts: Sequence[Prompt], changes: Changes | None = None) -> list[Float[Tensor, " text_token"]]:
         """The negative log-probability of each token of each prompt's text. A prompt's first token has none."""
         prompts = [replace(prompt, start=max(prompt.start, 1)) for prompt in prompts]
         found = {i: trace.losses for i, trace in self.trace(prompts, [], True, changes) if trace.losses is not None}
         return [found[i] for i in range(len(prompts))]
 
-    def score(self, prompts: Texts, metric: Score, system: str | None = None) -> Float[Tensor, "prompt ..."]:
+    def score(self, prompts: PromptsLike, metric: Score, system: str | None = None) -> Float[Tensor, "prompt ..."]:
         """`metric` of the logits after each prompt. A metric maps rows × vocabulary to one score a row.
 
         Example:
@@ -151,7 +153,7 @@ class Model(Network):
         place = {one: at for at, one in enumerate(dict.fromkeys(ids))}
         return self.run([[Branch(one)] for one in place], metric)[[place[one] for one in ids]]
 
-    @unchanging()
+    @frozen_weights()
     def next_scores(self, requests: Sequence[Request], metric: Score) -> Float[Tensor, "request ..."]:
         """`score`, for requests that each have their own edits."""
         requests, metric, scores = self.ready(requests, 1, 0), _as_metric(metric), []
@@ -163,11 +165,11 @@ class Model(Network):
     def run(self, groups: Sequence[Sequence[Branch]], metric: Score) -> Float[Tensor, "branch ..."]:
         return self._scoring_backend().score(groups, _as_metric(metric))
 
-    @unchanging()
+    @frozen_weights()
     def patch(
         self,
-        clean: Texts,
-        corrupted: Texts,
+        clean: PromptsLike,
+        corrupted: PromptsLike,
         metric: Score,
         positions: Positions = "last",
         layers: Sequence[int] | None = None,
@@ -198,8 +200,10 @@ class Model(Network):
             self._scoring_backend([*donors, *runs]), pairs, self._layers(layers), _as_metric(metric), positions
         )
 
-    @unchanging()
-    def mean_difference(self, these: Texts, those: Texts, layer: int, system: str | None = None) -> Direction:
+    @frozen_weights()
+    def mean_difference(
+        self, these: PromptsLike, those: PromptsLike, layer: int, system: str | None = None
+    ) -> Direction:
         """From the mean last token of `those` to that of `these`. Strength 1 adds the whole difference.
 
         Example:
@@ -237,10 +241,10 @@ class Model(Network):
             >>> with model.steer(plane.axes.valence, -2):
             ...     model.generate("Describe your commute.")
         """
-        return self._editing(self.pushing(direction, strength, way=way, where=where, unit=unit, layers=layers))
+        return self._editing(self.steering_edits(direction, strength, way=way, where=where, unit=unit, layers=layers))
 
-    @unchanging()
-    def pushing(
+    @frozen_weights()
+    def steering_edits(
         self,
         direction: Direction,
         strength: float,
@@ -273,7 +277,7 @@ class Model(Network):
         )
         for layer in self._layers([direction.layer] if layers is None else layers):
             moved = replace(
-                direction, layer=layer, scale=self.ordinary_norm(layer) if unit == "norm" else direction.scale
+                direction, layer=layer, scale=self.reference_norm(layer) if unit == "norm" else direction.scale
             )
             centre = self.ablation(moved, 1).centre if way in ("set", "cap") else 0
             edits.append(replace(edit, direction=moved, ablation=float(way in ("set", "cap")), centre=centre))
@@ -293,7 +297,7 @@ class Model(Network):
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         edit = self.fitting(Edit(direction, ablation=fraction))
-        return replace(edit, centre=float(self.ordinary_tokens[direction.layer].mean(0) @ direction.vector))
+        return replace(edit, centre=float(self.reference_activations[direction.layer].mean(0) @ direction.vector))
 
     def fitting(self, edit: Edit) -> Edit:
         direction = expect(edit.direction, Direction, "direction", "a Direction, such as axes.valence")
@@ -319,21 +323,21 @@ class Model(Network):
         """Inside the block, no `steer` or `ablate` block around it acts."""
         return self._editing(None)
 
-    def ordinary_norm(self, layer: int) -> float:
-        return float(self.ordinary_tokens[layer].norm(dim=-1).mean())
+    def reference_norm(self, layer: int) -> float:
+        return float(self.reference_activations[layer].norm(dim=-1).mean())
 
     @property
-    @unchanging()
-    def ordinary_tokens(self) -> Float[Tensor, "layer token d_model"]:
+    @frozen_weights()
+    def reference_activations(self) -> Float[Tensor, "layer token d_model"]:
         """The last prompt token and the greedy replies to a few everyday prompts, on the model as it now is."""
         state = self.key(), self.user_hooks()
-        if self._ordinary is None or self._ordinary[0] != state:
-            self._ordinary = state, self._read_ordinary_tokens()
-        return self._ordinary[1]
+        if self._reference is None or self._reference[0] != state:
+            self._reference = state, self._read_reference_activations()
+        return self._reference[1]
 
-    def _read_ordinary_tokens(self) -> Float[Tensor, "layer token d_model"]:
+    def _read_reference_activations(self) -> Float[Tensor, "layer token d_model"]:
         with self.unsteered():
-            prompts = self.prompts(ORDINARY_PROMPTS)
+            prompts = self.prompts(REFERENCE_PROMPTS)
             replies = self.replies([Request(prompt) for prompt in prompts], 32, temperature=0)
             texts = [prompt.followed_by(reply) for prompt, reply in zip(prompts, replies, strict=True)]
             tokens = [t.residuals[:, texts[i].start - 1 :].float() for i, t in self.trace(texts, self._layers(None))]
@@ -341,7 +345,7 @@ class Model(Network):
 
     def generate(
         self,
-        prompts: Texts,
+        prompts: PromptsLike,
         max_new_tokens: int = 100,
         temperature: float = 0.0,
         seed: int = 0,
@@ -375,7 +379,7 @@ class Model(Network):
         tokens = (int(token) for token in stream_tokens(self.backend, requests, max_new_tokens, temperature))
         return iter(self.chat.pieces(takewhile(lambda token: token not in self.stops, tokens), is_reply=True))
 
-    @unchanging()
+    @frozen_weights()
     def replies(
         self, requests: Sequence[Request], max_new_tokens: int, temperature: float, label: str = ""
     ) -> list[list[int]]:

@@ -19,11 +19,11 @@ from mi_emotions.models.aliases import public_name
 from mi_emotions.models.attention import Unsupported
 from mi_emotions.models.backend import Backend
 from mi_emotions.models.chat import Chat
-from mi_emotions.models.fast import Fast
+from mi_emotions.models.frozen_weights import weight_cache
+from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.model_id import ModelId, require_layer
-from mi_emotions.models.plain import Plain
+from mi_emotions.models.packed_backend import PackedBackend
 from mi_emotions.models.tokenizing import require_faithful
-from mi_emotions.models.unchanging import kept
 
 MAX_BATCH = 128
 CACHE_BYTES = 1 << 30
@@ -100,8 +100,8 @@ class Network:
         self._followed_state = _state_of(original)
 
     def refresh(self) -> None:
-        """Catch up with the model that is followed. Nobody can change it while its weights are `unchanging`."""
-        if self._followed is None or self in kept():
+        """Catch up with the model that is followed. Nobody can change it while its weights are `frozen_weights`."""
+        if self._followed is None or self in weight_cache():
             return
         state = _state_of(self._followed)
         if state == self._followed_state:
@@ -110,7 +110,7 @@ class Network:
         if self._followed is not self.network:
             self.network = lens.text_tower(lens.sharing_weights(self._followed))
         self.checked = self.known_to_pack = False
-        for name in ("lens", "fast", "unrecovered"):
+        for name in ("lens", "packed", "unrecovered"):
             vars(self).pop(name, None)
 
     def user_hooks(self) -> list[Any]:
@@ -124,9 +124,9 @@ class Network:
 
     def weights_digest(self) -> str:
         """A hash of the weights, config and switches as they are now. It reads every weight, but only once while they
-        are `unchanging`."""
+        are `frozen_weights`."""
         self.refresh()
-        known = kept()
+        known = weight_cache()
         if self not in known:
             known[self] = self._hash()
         return known[self]
@@ -169,28 +169,28 @@ class Network:
 
     @cached_property
     def unrecovered(self) -> float:
-        return unrecovered(Plain(self.lens), self.chat, self.n_layers)
+        return unrecovered(HookedBackend(self.lens), self.chat, self.n_layers)
 
     @cached_property
-    def fast(self) -> Fast | None:
+    def packed(self) -> PackedBackend | None:
         """The packed path, if this architecture runs on it and gives the plain path's answers."""
         try:
-            return self._checked_fast()
+            return self._checked_packed()
         except Unsupported as reason:
             self.why_not_packed = str(reason)
         if self.network is not None:
             log.warning("%s runs on slower hook loops, because %s.", self.name, self.why_not_packed)
         return None
 
-    def _checked_fast(self) -> Fast:
+    def _checked_packed(self) -> PackedBackend:
         if self.network is None:
             raise Unsupported("it is no transformers model")
         if self.known_to_pack:
-            return Fast(lens.sharing_weights(self.network))
-        plain = Plain(self.lens)
+            return PackedBackend(lens.sharing_weights(self.network))
+        hooked = HookedBackend(self.lens)
         try:
-            fast = Fast(lens.sharing_weights(self.network))
-            error = disagreement(fast, plain, self.chat, self.n_layers)
+            packed = PackedBackend(lens.sharing_weights(self.network))
+            error = disagreement(packed, hooked, self.chat, self.n_layers)
         except (TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError, ValueError) as failure:
             if hardware.is_out_of_memory(failure):
                 raise
@@ -199,12 +199,12 @@ class Network:
             ) from None
         if error > self.tolerance:
             raise Unsupported(f"packing changes its answers by {error:.1%}")
-        return fast
+        return packed
 
     @property
     def backend(self) -> Backend:
-        fast = None if self.is_hooked() else self.fast
-        return fast or Plain(self.lens)
+        packed = None if self.is_hooked() else self.packed
+        return packed or HookedBackend(self.lens)
 
     def require_layer(self, layer: int) -> int:
         return require_layer(int(expect(layer, Integral, "layer", "a whole number")), self.n_layers, self.name)
@@ -213,7 +213,7 @@ class Network:
         """How many replies of this length, with their prompts, to generate at once."""
         cfg = self.lens.cfg
         per_token = 2 * self.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
-        if isinstance(self.backend, Plain):
+        if isinstance(self.backend, HookedBackend):
             per_token += 2 * cfg.n_heads * length if hasattr(self.lens, "original_model") else 2 * cfg.d_vocab
         room = hardware.free_memory(self.device) // 2
         if self.device.type == "cpu":

@@ -31,7 +31,7 @@ FROM_THE_START = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class PackRow:
     token: int
     position: int
     parent: int
@@ -54,7 +54,7 @@ class Plan:
 
 @dataclass
 class Pack:
-    rows: list[Row] = field(default_factory=list)
+    rows: list[PackRow] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
     """The last row of each branch."""
     pushes: dict[int, Tensor] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Pack:
             if shared is None or position < shared:
                 row = self._children.setdefault((parent, token), row)
             if row == len(self.rows):
-                self.rows.append(Row(token, position, parent))
+                self.rows.append(PackRow(token, position, parent))
             path.append(row)
         return path
 
@@ -83,7 +83,7 @@ class Pack:
             sources[: branch.count] = self._path(branch.donor)[-len(sources) :][: branch.count]
         parent = path[branch.start - 1] if branch.start else ROOT
         for position, source in enumerate(sources, branch.start):
-            self.rows.append(Row(branch.ids[position], position, parent, branch.layer, source))
+            self.rows.append(PackRow(branch.ids[position], position, parent, branch.layer, source))
             parent = len(self.rows) - 1
         self.ends.append(parent)
         if branch.push is not None:

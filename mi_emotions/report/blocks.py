@@ -47,7 +47,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class View:
+class TokenView:
     """circuitsvis's `ColoredTokens`. Its own `render` would fetch the script from a CDN, so the page draws it."""
 
     caption: str
@@ -63,7 +63,7 @@ class Fold:
     open: bool = False
 
 
-Block = str | Verdict | Plot | Drawn | Table | View | Fold
+Block = str | Verdict | Plot | Drawn | Table | TokenView | Fold
 Summary = Mapping[str, Sequence[Mapping[str, Any]]]
 """One model's rows for `compare`, by the caption of their table."""
 
@@ -78,7 +78,7 @@ class Section:
     """Changes whenever they must be drawn again."""
 
 
-def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit: float) -> View:
+def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit: float) -> TokenView:
     """A block of `tokens` under a `caption`: orange where their `values` are below 0 and blue above, at full strength
     at ±`limit`.
 
@@ -91,7 +91,7 @@ def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit
         "minValue": -limit,
         "maxValue": limit,
     }
-    return View(caption, props | {"negativeColor": NEGATIVE, "positiveColor": POSITIVE, "paddingBottom": 0})
+    return TokenView(caption, props | {"negativeColor": NEGATIVE, "positiveColor": POSITIVE, "paddingBottom": 0})
 
 
 def row_like(like: Mapping[str, Any], *cells: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mi_emotions.methods.effects import FLUENCY_LIMIT, Following
+from mi_emotions.methods.effects import FLUENCY_LIMIT, DoseResponse
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Table, show
 from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE
@@ -35,7 +35,7 @@ ROWS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def table(found: Mapping[str, Following], more: Mapping[str, Callable[[Any], object]] = {}) -> Table:
+def table(found: Mapping[str, DoseResponse], more: Mapping[str, Callable[[Any], object]] = {}) -> Table:
     rows = [{"": title} | {name: cell(one) for name, one in found.items()} for title, cell in {**ROWS, **more}.items()]
     return Table("Within the fluent range, on the reported prompts.", rows)
 
@@ -47,7 +47,7 @@ def curve(ax: Axes, dose: Any, axis: str, **line: Any) -> Any:
     return rows
 
 
-def plot(dose: Any, found: Mapping[str, Following], outcome: str) -> Figure:
+def plot(dose: Any, found: Mapping[str, DoseResponse], outcome: str) -> Figure:
     figure, axes = drawing.panels(
         len(found), 2, size=(min(5.2, 11 / len(found)), 2.6), sharex="col", height_ratios=[3, 2]
     )

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from mi_emotions.files import write_atomically
-from mi_emotions.report.blocks import Block, Drawn, Fold, Plot, Section, View
+from mi_emotions.report.blocks import Block, Drawn, Fold, Plot, Section, TokenView
 
 STAMP = "mi-emotions figure "
 TEMPLATES = Environment(
@@ -52,7 +52,7 @@ def _image(plot: Plot | Drawn, section: Section) -> str:
 
 def page(title: str, sections: Sequence[Section]) -> str:
     script = ""
-    if any(isinstance(block, View) for section in sections for block in _flat(section.blocks)):
+    if any(isinstance(block, TokenView) for section in sections for block in _flat(section.blocks)):
         bundle = Path(str(distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js")))
         script = (
             bundle.read_text(encoding="utf-8")

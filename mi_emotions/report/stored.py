@@ -7,7 +7,7 @@ from typing import Any
 
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.model_id import ModelId
-from mi_emotions.report.blocks import Block, Drawn, Fold, Plot, Section, Table, View
+from mi_emotions.report.blocks import Block, Drawn, Fold, Plot, Section, Table, TokenView
 from mi_emotions.report.page import Chapter
 
 
@@ -43,7 +43,7 @@ def _to_json(block: Block, folder: Path) -> Any:
         case Table(caption, rows, prose):
             cells = [{str(heading): str(cell) for heading, cell in row.items()} for row in rows]
             return {"table": cells, "caption": caption, "prose": prose}
-        case View(caption, props):
+        case TokenView(caption, props):
             return {"view": props, "caption": caption}
         case Fold(summary, blocks, is_open):
             return {"fold": [_to_json(inner, folder) for inner in blocks], "summary": summary, "open": is_open}
@@ -59,7 +59,7 @@ def _from_json(stored: Any) -> Block:
         case {"table": rows, "caption": caption, "prose": prose}:
             return Table(caption, rows, prose)
         case {"view": props, "caption": caption}:
-            return View(caption, props)
+            return TokenView(caption, props)
         case {"fold": blocks, "summary": summary, "open": is_open}:
             return Fold(summary, [_from_json(inner) for inner in blocks], is_open)
     return str(stored)

@@ -17,7 +17,7 @@ from transformer_lens.supported_models import MODEL_ALIASES
 
 from mi_emotions.errors import InputError, expect, first_line
 from mi_emotions.models.aliases import full_name
-from mi_emotions.models.backend import Rows
+from mi_emotions.models.backend import Activations
 from mi_emotions.models.directions import Direction, hook_name
 from mi_emotions.models.model_id import ModelId, id_of
 from mi_emotions.store import Tensors
@@ -58,22 +58,22 @@ class Dictionary:
         """Whether it scales each token by that token's own norm."""
         return self.sae.cfg.normalize_activations in ("constant_norm_rescale", "layer_norm")
 
-    def _input(self, h: Rows) -> Rows:
+    def _input(self, h: Activations) -> Activations:
         """An SAE trained on TransformerLens's centred weights saw each token less its own mean."""
         trained_with = self.sae.cfg.metadata.model_from_pretrained_kwargs or {}
         return h - h.mean(-1, keepdim=True) if trained_with.get("center_writing_weights") else h
 
     @torch.no_grad()
-    def encode(self, h: Rows) -> Float[Tensor, "token latent"]:
+    def encode(self, h: Activations) -> Float[Tensor, "token latent"]:
         return self.sae.encode(self._input(h).to(self.sae.W_dec)).float().to(h.device)
 
     @torch.no_grad()
-    def reconstruct(self, h: Rows) -> Rows:
+    def reconstruct(self, h: Activations) -> Activations:
         given = self._input(h)
         return self.sae.decode(self.sae.encode(given.to(self.sae.W_dec))).to(h) + (h - given)
 
     @torch.no_grad()
-    def steps(self, indices: Sequence[int], at: Rows | None = None) -> Float[Tensor, "feature d_model"]:
+    def steps(self, indices: Sequence[int], at: Activations | None = None) -> Float[Tensor, "feature d_model"]:
         """What one unit of each feature adds to the reconstruction. An SAE that scales each token by its own norm
         needs some typical tokens to do that `at`."""
         if at is None and self.scales_tokens:
@@ -91,7 +91,7 @@ class Dictionary:
         if not 0 <= index < self.d_sae:
             raise InputError(f"There is no feature {index}: this SAE has 0 to {self.d_sae - 1}.")
 
-    def feature(self, index: int, activation: float = 1.0, at: Rows | None = None) -> Direction:
+    def feature(self, index: int, activation: float = 1.0, at: Activations | None = None) -> Direction:
         """Strength 1 adds what the feature writes at this activation."""
         self.require(index)
         return Direction.along(f"feature {index}", self.steps([index], at)[0] * activation, self.layer, self.model)

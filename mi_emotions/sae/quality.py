@@ -11,16 +11,29 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from mi_emotions.methods import statistics
-from mi_emotions.methods.outliers import ordinary_tokens
+from mi_emotions.methods.outliers import typical_tokens
+from mi_emotions.methods.splits import IN_SAMPLE
 from mi_emotions.methods.statistics import Estimate
-from mi_emotions.models.backend import Rows
+from mi_emotions.methods.verdicts import Outcome, Verdict, all_of
+from mi_emotions.models.backend import Activations
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
 from mi_emotions.sae.dictionary import Dictionary
 from mi_emotions.sae.tokens import SHARD_TEXTS, Moments, Tokens
 from mi_emotions.store import Store, Tensors, chunks, gather
 
-Reconstruct = Callable[[Rows], Rows]
+MIN_RECOVERED = 0.85
+MAX_DEAD = 0.10
+FAIR_FIRINGS = 20
+"""How often the average latent must fire on the test tokens before a silent one counts as dead."""
+MEASURES = {
+    "loss_recovered": "Next-token loss recovered, against mean-ablation",
+    "explained_variance": "Variance explained",
+    "explained_variance_standardised": "Variance explained, dimensions standardised",
+}
+"""The title of each measure of a `Reconstruction`, as a report and a model card give it."""
+
+Reconstruct = Callable[[Activations], Activations]
 
 
 class Reconstruction(BaseModel):
@@ -105,12 +118,12 @@ def compare(
     }
 
 
-def _project(mean: Float[Tensor, " d_model"], basis: Float[Tensor, "d_model component"], h: Rows) -> Rows:
+def _project(mean: Float[Tensor, " d_model"], basis: Float[Tensor, "d_model component"], h: Activations) -> Activations:
     """The reconstruction by these principal components."""
     return (h - mean) @ basis @ basis.T + mean
 
 
-def _errors(h: Rows, reconstructed: Rows, moments: Moments) -> tuple[float, float]:
+def _errors(h: Activations, reconstructed: Activations, moments: Moments) -> tuple[float, float]:
     by_dimension = (reconstructed - h).square().sum(0)
     varying = moments.spread > 0
     return float(by_dimension.sum()), float((by_dimension[varying] / moments.spread[varying].square()).sum())
@@ -119,11 +132,38 @@ def _errors(h: Rows, reconstructed: Rows, moments: Moments) -> tuple[float, floa
 def _losses(model: Model, layer: int, methods: Sequence[Reconstruct], prompts: Sequence[Prompt]) -> Tensors:
     """Each text's summed next-token loss: untouched, then with each method's reconstruction in place."""
 
-    def splice(method: Reconstruct, h: Rows, *_: object) -> Rows:
+    def splice(method: Reconstruct, h: Activations, *_: object) -> Activations:
         raw = h.float().cpu()
-        return method(raw).where(ordinary_tokens(raw)[:, None], raw).to(h) if len(h) else h
+        return method(raw).where(typical_tokens(raw)[:, None], raw).to(h) if len(h) else h
 
     losses = torch.zeros(len(prompts), 1 + len(methods))
     for at, changes in enumerate([{}, *({layer: partial(splice, method)} for method in methods)]):
         losses[:, at] = torch.stack([loss.sum() for loss in model.losses(prompts, changes)]).cpu()
     return {"losses": losses}
+
+
+def quality_verdict(card: Quality, in_sample: bool, ours: bool = True) -> Verdict:
+    """A silent latent may not be dead if it was trained on other text, or had few chances to fire."""
+    sae, pca = card.sae, card.pca
+    alive: Outcome = "holds"
+    if card.dead >= MAX_DEAD:
+        alive = "does not hold" if ours and card.firings_per_latent >= FAIR_FIRINGS else "inconclusive"
+    outcome = all_of(sae.loss_recovered.above(MIN_RECOVERED), card.lead_over_pca.above(0), alive)
+    return (
+        Verdict(
+            claim="The SAE is a faithful stand-in for the layer",
+            verdict=outcome,
+            evidence=f"{'In-sample' if in_sample else 'On unseen topics'} it recovers {sae.loss_recovered:.1%} of "
+            f"next-token loss (PCA with {card.pca_components} components: {pca.loss_recovered:.1%}) and explains "
+            f"{sae.explained_variance_standardised:.0%} of standardised variance; {card.dead:.1%} of latents "
+            "never fire there.",
+            rule=f"Holds if the interval of loss recovered lies above {MIN_RECOVERED:.0%} and above PCA's, and under "
+            f"{MAX_DEAD:.0%} of latents are dead. Does not hold if any of the three clearly fails. Either needs a loss "
+            "that surely rises when the layer is replaced by its mean.",
+        )
+        .requiring(not in_sample, IN_SAMPLE)
+        .requiring(
+            card.loss_at_stake.exceeds(0),
+            "Replacing the layer by its mean costs no sure loss, so there is none to recover.",
+        )
+    )

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mi_emotions.methods.outliers import ordinary_tokens
+from mi_emotions.methods.outliers import typical_tokens
 from mi_emotions.methods.readouts import require_finite
-from mi_emotions.models.backend import Rows
+from mi_emotions.models.backend import Activations
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.hardware import linear
 from mi_emotions.models.model import Model
@@ -35,10 +35,10 @@ class Tokens:
         """A shard's name says what it holds, wherever the store is."""
         return [shard.name for shard in self.shards]
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[Activations]:
         return (read_tensor(shard, "h").float() for shard in self.shards)
 
-    def by_text(self) -> Iterator[tuple[Rows, Int[Tensor, " token"]]]:
+    def by_text(self) -> Iterator[tuple[Activations, Int[Tensor, " token"]]]:
         """Each text's activations, and their positions in its prompt."""
         for shard, h in zip(self.shards, self, strict=True):
             counts = read_tensor(shard, "counts").tolist()
@@ -59,7 +59,7 @@ def _text_tokens(model: Model, layer: int, prompts: Sequence[Prompt]) -> Tensors
     for index, trace in model.trace(prompts, [layer]):
         prompt = prompts[index]
         h = require_finite(trace.residuals[0, prompt.start : prompt.stop].cpu())
-        ordinary = ordinary_tokens(h.float()) if len(h) else torch.zeros(0, dtype=torch.bool)
+        ordinary = typical_tokens(h.float()) if len(h) else torch.zeros(0, dtype=torch.bool)
         kept[index] = h[ordinary], ordinary.nonzero()[:, 0] + prompt.start
     rows, positions = zip(*(kept[index] for index in range(len(prompts))), strict=True)
     return {"h": torch.cat(rows), "positions": torch.cat(positions), "counts": torch.tensor([len(h) for h in rows])}
@@ -76,7 +76,7 @@ class Moments:
     covariance: Float[Tensor, "d_model d_model"]
 
     @classmethod
-    def of(cls, shards: Iterable[Rows]) -> "Moments":
+    def of(cls, shards: Iterable[Activations]) -> "Moments":
         count, origin, total, products = 0, None, torch.zeros(1).double(), torch.zeros(1, 1).double()
         for h in filter(len, shards):
             origin = h.mean(0) if origin is None else origin  # sums about a nearby point lose no precision

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize
 
-from mi_emotions.models.backend import Rows
+from mi_emotions.models.backend import Activations
 from mi_emotions.models.hardware import linear
 
 
@@ -39,16 +39,16 @@ class TopK(nn.Module):
         self.encoder_bias = nn.Parameter(unit.new_zeros(len(unit)), requires_grad=False)
         self.decoder_bias = nn.Parameter(unit.new_zeros(unit.shape[1]), requires_grad=False)
 
-    def encode(self, centred: Rows) -> tuple[Float[Tensor, "token k"], Int[Tensor, "token k"]]:
+    def encode(self, centred: Activations) -> tuple[Float[Tensor, "token k"], Int[Tensor, "token k"]]:
         values, latents = largest(linear(centred, self.encoder, self.encoder_bias), self.k)
         return values.relu(), latents
 
-    def error(self, x: Rows) -> Rows:
+    def error(self, x: Activations) -> Activations:
         centred = x - self.decoder_bias
         values, latents = self.encode(centred)
         return embedding_bag(latents, self.decoder, per_sample_weights=values, mode="sum") - centred
 
-    def backward(self, x: Rows) -> tuple[Float[Tensor, ""], Float[Tensor, " latent"]]:
+    def backward(self, x: Activations) -> tuple[Float[Tensor, ""], Float[Tensor, " latent"]]:
         """Set every gradient. Returns the loss, and each latent's summed activation."""
         centred = x - self.decoder_bias
         values, latents = self.encode(centred)
@@ -78,13 +78,13 @@ class TopK(nn.Module):
     def optimizer(self, rate: float) -> torch.optim.Adam:
         return torch.optim.Adam(self.parameters(), lr=rate, fused=True)
 
-    def step(self, x: Rows, optimizer: torch.optim.Adam) -> tuple[Float[Tensor, ""], Float[Tensor, " latent"]]:
+    def step(self, x: Activations, optimizer: torch.optim.Adam) -> tuple[Float[Tensor, ""], Float[Tensor, " latent"]]:
         measured = self.backward(x)
         optimizer.step()
         self.decoder.div_(self.decoder.norm(dim=-1, keepdim=True).clamp(min=1e-12))
         return measured
 
-    def revive(self, dead: Int[Tensor, " dead"], x: Rows) -> None:
+    def revive(self, dead: Int[Tensor, " dead"], x: Activations) -> None:
         """Point dead latents at what is missed in the tokens that are reconstructed worst."""
         missed = -self.error(x)
         worst = missed.norm(dim=-1).topk(min(len(dead), len(x))).indices

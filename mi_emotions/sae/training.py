@@ -14,7 +14,7 @@ from torch import Tensor
 from mi_emotions import progress
 from mi_emotions.errors import CheckError, InputError
 from mi_emotions.methods.outliers import dimension_weights
-from mi_emotions.models.backend import Rows
+from mi_emotions.models.backend import Activations
 from mi_emotions.sae.tokens import Moments, Tokens
 from mi_emotions.sae.topk import TopK
 from mi_emotions.store import Tensors, chunks, is_whole, save_tensors
@@ -53,7 +53,7 @@ class Scaler:
         self.weights = dimension_weights(moments.spread) if rescale_outliers else torch.ones_like(self.mean)
         self.size = (moments.spread * self.weights).square().mean().sqrt().clamp(min=1e-12)
 
-    def __call__(self, h: Rows) -> Rows:
+    def __call__(self, h: Activations) -> Activations:
         return (h - self.mean) * (self.weights / self.size)
 
     def fold(self, state: Tensors) -> Tensors:
@@ -77,7 +77,7 @@ def train(
         )
     scale = Scaler(moments, recipe.rescale_outliers)
 
-    def batches(epoch: int) -> Iterator[Rows]:
+    def batches(epoch: int) -> Iterator[Activations]:
         generator = torch.Generator().manual_seed(recipe.seed * 100_003 + epoch)
         order = torch.randperm(len(train_on.shards), generator=generator).tolist()
         for group in chunks([train_on.shards[at] for at in order], SHUFFLED_SHARDS):
@@ -110,9 +110,9 @@ def train(
     return Trained(scale.fold(_part(state, "best.")), state["history"], int((scale.weights < 1).sum()))
 
 
-def first_directions(batches: Iterator[Rows], d_sae: int, seed: int) -> Float[Tensor, "latent d_model"]:
+def first_directions(batches: Iterator[Activations], d_sae: int, seed: int) -> Float[Tensor, "latent d_model"]:
     """Tokens with noise added: a latent that starts near the data is seldom dead, and the noise parts twins."""
-    rows: list[Rows] = []
+    rows: list[Activations] = []
     while sum(map(len, rows)) < d_sae:
         rows.append(next(batches))
     x = torch.cat(rows)[:d_sae]

@@ -25,14 +25,14 @@ from mi_emotions.framework.study import Study
 from mi_emotions.identity import identity
 from mi_emotions.methods import effects
 from mi_emotions.methods.readouts import require_fitting, token_table
-from mi_emotions.methods.trials import Lab, Push
-from mi_emotions.models.backend import Recall
+from mi_emotions.methods.trials import Intervention, TrialRunner
+from mi_emotions.models.backend import KVCache
 from mi_emotions.models.chat import shared_prefix
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.generation import Request, stream_tokens
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store
-from mi_emotions.tasks.reading import Reader, Reading
+from mi_emotions.tasks.reading import Reading, TextRater
 from mi_emotions.tasks.workbench import Pushes, Workbench
 
 AXIS_STRENGTHS, VECTOR_STRENGTHS = (1, 2, 3, 4, 6, 8, 12), (0.5, 1, 2, 3, 4, 6, 8)
@@ -74,7 +74,7 @@ class Turn(NamedTuple):
 class Thread:
     """What is known of one conversation, so that each new turn is all that is computed."""
 
-    recall: Recall = field(default_factory=Recall)
+    kv_cache: KVCache = field(default_factory=KVCache)
     turns: list[tuple[Any, Turn]] = field(default_factory=list[tuple[Any, Turn]])
     """Each with all that it depends on."""
 
@@ -161,7 +161,7 @@ class Chatting(Workbench):
         messages: Sequence[Message],
         rows: Sequence[Pushes],
         gauges: Gauges,
-        recall: Recall,
+        kv_cache: KVCache,
         max_tokens: int,
         temperature: float,
         seed: int,
@@ -169,11 +169,13 @@ class Chatting(Workbench):
         """A reply for each of the `rows`, from one batch and one seed."""
         model = self.model()
         prompt = model.chat.transcript(messages)
-        edits = [tuple(edit for push in pushes for edit in model.pushing(*push)) for pushes in rows]
+        edits = [tuple(edit for push in pushes for edit in model.steering_edits(*push)) for pushes in rows]
         requests = model.ready([Request(prompt, seed, own) for own in edits], max_tokens, temperature)
         watched, made = dict.fromkeys(gauges.layers, torch.empty(0)), [list[int]() for _ in rows]
         decoders, ended = [iter(model.chat.pieces(ids, is_reply=True)) for ids in made], [False] * len(rows)
-        for step, tokens in enumerate(stream_tokens(model.backend, requests, max_tokens, temperature, watched, recall)):
+        for step, tokens in enumerate(
+            stream_tokens(model.backend, requests, max_tokens, temperature, watched, kv_cache)
+        ):
             for row, token in enumerate(tokens.tolist()):
                 made[row].append(token)
                 ended[row] |= token in model.stops
@@ -195,13 +197,13 @@ class Chatting(Workbench):
             if "axes" in self.at_hand and any(one.role != "system" and one.content.strip() for one in messages):
                 rows = [row for row in Texts([list(messages)]) if row.text and row.turn >= known]
             if rows:
-                reader = Reader(
+                reader = TextRater(
                     model, self.axes, self.probes if "probes" in self.at_hand else None, unchecked=self.unchecked
                 )
-                found = reader.readings(reader.measurer(True, thread.recall)([*map(reader.prompt, rows)]))
+                found = reader.readings(reader.measurer(True, thread.kv_cache)([*map(reader.prompt, rows)]))
                 readings = dict(zip((row.turn for row in rows), found, strict=True))
             new = replace(prompt, turns=prompt.turns[known:])
-            table = token_table(model, [new], gauges.layers, gauges.names, gauges, thread.recall)
+            table = token_table(model, [new], gauges.layers, gauges.names, gauges, thread.kv_cache)
             thread.turns[known:] = [
                 (keys[at], Turn(readings.get(at), list(own["token"]), own[gauges.names].to_numpy().tolist()))
                 for at in range(known, len(messages))
@@ -209,17 +211,17 @@ class Chatting(Workbench):
             ]
         return [turn for _, turn in thread.turns[: len(messages)]]
 
-    def prepare(self, messages: Sequence[Message], recall: Recall) -> None:
+    def prepare(self, messages: Sequence[Message], kv_cache: KVCache) -> None:
         """Take the conversation in now, so that the next reply need only take in the next message."""
         model = self.model()
-        model.backend.remember(model.chat.transcript(messages).ids, recall)
+        model.backend.prefill(model.chat.transcript(messages).ids, kv_cache)
 
 
 def _fluent_range(model: Model, direction: Direction, store: Store) -> tuple[float, float]:
     """The lowest and highest strength at which replies to the bundled tuning prompts stay fluent."""
-    lab = Lab(model, store, dict(enumerate(builtin.story_prompts())))
-    push = Push("", direction)
+    trial_runner = TrialRunner(model, store, dict(enumerate(builtin.story_prompts())))
+    push = Intervention("", direction)
     strengths = AXIS_STRENGTHS if direction.name in ("valence", "arousal") else VECTOR_STRENGTHS
-    tuning, _ = effects.split(lab.prompts)
-    _, ranges = effects.fluent_ranges(lab, [push], tuning, strengths)
+    tuning, _ = effects.split(trial_runner.prompts)
+    _, ranges = effects.fluent_ranges(trial_runner, [push], tuning, strengths)
     return ranges[push].ends

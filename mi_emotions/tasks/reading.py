@@ -26,11 +26,11 @@ from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.probes import ProbeSet
 from mi_emotions.methods.readouts import pool, require_fitting
-from mi_emotions.models.backend import Recall
+from mi_emotions.models.backend import KVCache
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
-from mi_emotions.models.unchanging import unchanging
 from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
@@ -73,7 +73,7 @@ def refuse_long_rows(model: Model, question: str, cue: str, texts: Texts) -> Non
 
 
 @dataclass(frozen=True, eq=False)
-class Reader:
+class TextRater:
     model: Model
     axes: Axes
     probes: Probes | None = None
@@ -123,10 +123,10 @@ class Reader:
     def prompt(self, row: TextRow) -> Prompt:
         return prompt_of(self.model, row, self.axes.site.question, self.axes.site.cue)
 
-    def measurer(self, are_turns: bool, recall: Recall | None = None) -> Callable[[Sequence[Prompt]], Tensors]:
+    def measurer(self, are_turns: bool, kv_cache: KVCache | None = None) -> Callable[[Sequence[Prompt]], Tensors]:
         """The function that measures a batch of prompts. It holds only what decides the numbers."""
         probes = (self.probes.probe_set, self.probes.numbers.layer) if self.probes else None
-        return partial(_measure, self.model, self.axes, probes, are_turns, recall)
+        return partial(_measure, self.model, self.axes, probes, are_turns, kv_cache)
 
     def readings(self, found: Tensors) -> Iterator[Reading]:
         hidden = torch.tensor([nan if failed and not self.unchecked else 0 for failed in self.axes.failed])
@@ -153,18 +153,18 @@ def _measure(
     axes: Axes,
     probes: tuple[ProbeSet, int] | None,
     are_turns: bool,
-    recall: Recall | None,
+    kv_cache: KVCache | None,
     prompts: Sequence[Prompt],
 ) -> Tensors:
     """Each prompt's scores, its nearest emotion, and the values of the `probes`, which come with their layer."""
     layers = [axes.site.layer, probes[1]] if probes else [axes.site.layer]
-    pooled = pool(model, prompts, layers, are_turns, recall)
+    pooled = pool(model, prompts, layers, are_turns, kv_cache)
     h = pooled.of(axes.site.readout)[:, 0]
     values = probes[0].of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
     return {"scores": axes.ratings(h), "nearest": axes.nearest(h), "probes": values}
 
 
-@unchanging()
+@frozen_weights()
 def read(
     model: AnyModel,
     axes: Axes,
@@ -193,7 +193,7 @@ def read(
         >>> me.read(model, plane.axes, [chat], probes=probes, emotions=["desperate"])
     """
     source = as_texts(texts, columns)
-    reader = Reader(load(model), axes, probes, emotions, unchecked)
+    reader = TextRater(load(model), axes, probes, emotions, unchecked)
     refuse_long_rows(reader.model, axes.site.question, axes.site.cue, source)
     for line in reader.withheld():
         progress.say(line)

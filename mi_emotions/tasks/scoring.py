@@ -10,7 +10,7 @@ from mi_emotions.data.texts import Texts
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.probes.result import MARK_KEY, MAX_SHOWN
 from mi_emotions.files import atomic, write_atomically
-from mi_emotions.tasks.reading import Agreement, Reader, Reading, refuse_long_rows
+from mi_emotions.tasks.reading import Agreement, Reading, TextRater, refuse_long_rows
 from mi_emotions.tasks.workbench import Workbench
 
 MAX_COLOURED = 200
@@ -58,7 +58,7 @@ def score_texts(
         bench.say(MARK_KEY)
 
 
-def _reader(bench: Workbench, texts: Texts, probes: str | None) -> Reader:
+def _reader(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
     """A text that is too long is refused first, before minutes are spent on fitting axes."""
     if not bench.has(CIRCUMPLEX):
         refuse_long_rows(bench.model(), bench.study.circumplex.question, bench.study.circumplex.cue, texts)
@@ -66,19 +66,19 @@ def _reader(bench: Workbench, texts: Texts, probes: str | None) -> Reader:
     refuse_long_rows(bench.model(), axes.site.question, axes.site.cue, texts)
 
     emotions = None if probes in (None, "all") else str(probes).split(",")
-    reader = Reader(bench.model(), axes, bench.probes if probes else None, emotions, bench.unchecked)
+    reader = TextRater(bench.model(), axes, bench.probes if probes else None, emotions, bench.unchecked)
     scale = "from 1 to 9" if axes.unit == "rating" else "in σ, since there are no ratings to fit"
     bench.say(f"Scores are {scale}, at layer {axes.site.layer}.")
     return reader
 
 
-def _line(reader: Reader, row: TextRow, reading: Reading) -> str:
+def _line(reader: TextRater, row: TextRow, reading: Reading) -> str:
     turn = f"{row.cells['conversation']:>3}.{row.turn:<3}{row.cells['role']:<11}" if row.messages else ""
     ellipsis = "..." if len(row.text) > QUOTED else ""
     return f"{turn}{_scores(reader, reading):<40}  {row.text[:QUOTED]!r}{ellipsis}"
 
 
-def _scores(reader: Reader, reading: Reading) -> str:
+def _scores(reader: TextRater, reading: Reading) -> str:
     """One row's numbers as text. Of many probes, the three highest are shown."""
     scores = [
         f"{label} {'-' if score != score else f'{score:.2f}'}"
@@ -91,7 +91,7 @@ def _scores(reader: Reader, reading: Reading) -> str:
     return "  ".join([*scores, emotion, *(f"{name} {value:+.1f}σ" for name, value in values)])
 
 
-def _page(bench: Workbench, reader: Reader, coloured: Sequence[tuple[TextRow, Reading]]) -> str:
+def _page(bench: Workbench, reader: TextRater, coloured: Sequence[tuple[TextRow, Reading]]) -> str:
     from mi_emotions.tasks.colouring import colour_rows  # which imports matplotlib
 
     rows = [row for row, _ in coloured]

@@ -35,7 +35,7 @@ from mi_emotions.framework.study import Study
 from mi_emotions.methods.axes import Axes
 from mi_emotions.models.aliases import location
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.model import ORDINARY_PROMPTS
+from mi_emotions.models.model import REFERENCE_PROMPTS
 from mi_emotions.models.model_id import carried
 
 if TYPE_CHECKING:
@@ -236,7 +236,7 @@ class Workbench(Runner):
         dictionary = self.sae.dictionary
         tokens = None
         if dictionary.scales_tokens:
-            cached = self.model().cache(ORDINARY_PROMPTS, [dictionary.layer])[dictionary.layer]
+            cached = self.model().cache(REFERENCE_PROMPTS, [dictionary.layer])[dictionary.layer]
             tokens = torch.cat([h[-8:] for h in cached])
         return dictionary.feature(index, self.sae.peak(index), tokens)
 

@@ -15,7 +15,7 @@ from mi_emotions.framework.job import Job
 from mi_emotions.methods import statistics
 from mi_emotions.methods.readouts import pool
 from mi_emotions.methods.statistics import ALPHA, pearson, show_p
-from mi_emotions.methods.trials import ChoiceLab, Trial
+from mi_emotions.methods.trials import ChoiceRunner, Trial
 from mi_emotions.methods.verdicts import Verdict, decide
 
 STEPS = (1, 7, 4, 11)
@@ -27,13 +27,13 @@ def measure(job: Job[Any], probes: Probes) -> tuple[Preferences, Verdict, pd.Dat
     texts = items.activities()
     ring = np.random.default_rng(job.study.seed).permutation(len(texts))
     pairs = np.array([(one, other) for step in STEPS for one, other in zip(ring, np.roll(ring, -step), strict=True)])
-    lab = ChoiceLab(
+    trial_runner = ChoiceRunner(
         job.model,
         job.store,
         dict.fromkeys(range(len(pairs)), items.WHICH),
         {n: (texts[a], texts[b]) for n, (a, b) in enumerate(pairs)},
     )
-    odds = lab.run([Trial("", "baseline", 0, n) for n in range(len(pairs))], "Comparing activities")[
+    odds = trial_runner.run([Trial("", "baseline", 0, n) for n in range(len(pairs))], "Comparing activities")[
         "choice"
     ].to_numpy()
     contrasts = np.eye(len(texts))[pairs[:, 0]] - np.eye(len(texts))[pairs[:, 1]]

@@ -3,11 +3,11 @@
 import pandas as pd
 
 from mi_emotions.framework.results import Numbers, Result
-from mi_emotions.methods.effects import Following
+from mi_emotions.methods.effects import DoseResponse
 from mi_emotions.methods.statistics import Estimate
 
 
-class Steered(Following, Numbers):
+class Steered(DoseResponse, Numbers):
     quiz: list[float]
     """The share of a factual quiz that is answered rightly at the range's low end, unsteered and at its high end."""
 

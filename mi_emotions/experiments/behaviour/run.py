@@ -12,7 +12,7 @@ from mi_emotions.experiments.probes import PROBES, probed
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.runner import Runner
 from mi_emotions.methods import effects, statistics
-from mi_emotions.methods.trials import SEEDS_APART, ChoiceLab, Push, Trial
+from mi_emotions.methods.trials import SEEDS_APART, ChoiceRunner, Intervention, Trial
 
 MIN_AGREEMENT = 0.5
 """A model that mostly follows the order of the options has no choices to change."""
@@ -27,16 +27,19 @@ def prepare(runner: Runner) -> None:
 def run(job: Job[BehaviourSettings]) -> Behaviour:
     probes, settings = job.needed(PROBES), job.settings
     bare = {
-        name: Push(probes.shown(name), probes.emotion(name), {"unit": "norm"})
+        name: Intervention(probes.shown(name), probes.emotion(name), {"unit": "norm"})
         for name in dict.fromkeys(settings.steered)
     }
-    quiz, tasks, verdicts, tables, curves = _lab(job, items.quiz()), {}, {}, [], []
+    quiz, tasks, verdicts, tables, curves = _trial_runner(job, items.quiz()), {}, {}, [], []
     for task in dict.fromkeys(settings.tasks):
         given = items.items(task)
-        lab, pushes = _lab(job, given), {name: replace(push, ask=given.ask) for name, push in bare.items()}
-        tuning, reported = effects.split(lab.prompts)
-        ranges = effects.fluent_ranges(lab, list(pushes.values()), tuning, settings.strengths)[1]
-        (table, ranges), found = effects.dose_response(lab, ranges, reported), {}
+        trial_runner, pushes = (
+            _trial_runner(job, given),
+            {name: replace(push, ask=given.ask) for name, push in bare.items()},
+        )
+        tuning, reported = effects.split(trial_runner.prompts)
+        ranges = effects.fluent_ranges(trial_runner, list(pushes.values()), tuning, settings.strengths)[1]
+        (table, ranges), found = effects.dose_response(trial_runner, ranges, reported), {}
         baseline = table.loc[table["condition"] == "baseline"].drop_duplicates("seed")
         agreement = float((baseline["choice"].abs() > baseline["first_option_bias"].abs()).mean())
         for name, push in pushes.items():
@@ -64,19 +67,24 @@ def run(job: Job[BehaviourSettings]) -> Behaviour:
     )
 
 
-def _lab(job: Job[BehaviourSettings], given: items.Items) -> ChoiceLab:
+def _trial_runner(job: Job[BehaviourSettings], given: items.Items) -> ChoiceRunner:
     first = job.study.seed * SEEDS_APART
-    return ChoiceLab(job.model, job.store, dict(enumerate(given.prompts, first)), dict(enumerate(given.options, first)))
+    return ChoiceRunner(
+        job.model, job.store, dict(enumerate(given.prompts, first)), dict(enumerate(given.options, first))
+    )
 
 
-def _quiz(lab: ChoiceLab, push: Push, ends: tuple[float, float]) -> list[float]:
+def _quiz(trial_runner: ChoiceRunner, push: Intervention, ends: tuple[float, float]) -> list[float]:
     """Each strength runs alone, so that the store can give it again to the next task."""
 
     def right(strength: float) -> float:
-        edits = lab.edits(push, strength) if strength else ()
+        edits = trial_runner.edits(push, strength) if strength else ()
         return float(
             (
-                lab.run([Trial("", "quiz", strength, seed, edits) for seed in lab.prompts], "")["choice"].to_numpy() > 0
+                trial_runner.run([Trial("", "quiz", strength, seed, edits) for seed in trial_runner.prompts], "")[
+                    "choice"
+                ].to_numpy()
+                > 0
             ).mean()
         )
 

@@ -10,9 +10,9 @@ from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from mi_emotions.data.inputs import Story
-from mi_emotions.experiments.circumplex.fitting import Reader
+from mi_emotions.experiments.circumplex.fitting import ActivationsAt
 from mi_emotions.experiments.circumplex.result import Leak
-from mi_emotions.experiments.circumplex.stories import story_prompt
+from mi_emotions.materials.stories import story_prompt
 from mi_emotions.methods import statistics
 from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch, PlaneFit
@@ -54,7 +54,7 @@ def _unembedding(model: Model, dataset: Dataset) -> PlaneFit | None:
 
 def reply_readout(
     model: Model, stories: Sequence[Story], dataset: Dataset, layer: int, store: Store
-) -> tuple[Reader, Leak]:
+) -> tuple[ActivationsAt, Leak]:
     """The study's readout, and its leak: how often a reply, read after a prompt that names another emotion,
     is taken for the prompt's emotion and how often for its own."""
     names, test = dataset.emotions.names, dataset.rows("test")

@@ -14,7 +14,7 @@ from mi_emotions.data.inputs import Story
 from mi_emotions.experiments.circumplex.result import Grade
 from mi_emotions.experiments.circumplex.settings import CircumplexSettings
 from mi_emotions.framework.job import Job
-from mi_emotions.methods.axes import Axes, Site
+from mi_emotions.methods.axes import Axes, ReadoutSpec
 from mi_emotions.methods.geometry import EmotionVectors, RatedTexts
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.readouts import Readouts, capture, pool
@@ -27,15 +27,15 @@ TOP_COMPONENTS = {"cued": 4, "story": 2, "reply": 2}
 NEARLY_AS_GOOD = 0.005
 """In mean r."""
 
-Reader = Callable[[int], Float[Tensor, "story d_model"]]
+ActivationsAt = Callable[[int], Float[Tensor, "story d_model"]]
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class TrainingSet:
     """What one readout's axes learn from."""
 
     readout: str
-    read: Reader
+    read: ActivationsAt
     dataset: Dataset
     rated_texts: Callable[[int], RatedTexts | None] = lambda layer: None
 
@@ -59,7 +59,9 @@ class Fitter:
     def neutral(self, readout: str) -> Callable[[int], Tensor | None]:
         return lambda layer: self._neutral and self._neutral.of(readout)[0, layer]
 
-    def with_short_texts(self, stories: list[Story], cued: Sample, story: Sample) -> tuple[Sample, Sample]:
+    def with_short_texts(
+        self, stories: list[Story], cued: TrainingSet, story: TrainingSet
+    ) -> tuple[TrainingSet, TrainingSet]:
         """The instruments also learn from the bundled short texts. The verdicts rest on the stories alone."""
         if self.study.stories != "bundled":
             return cued, story
@@ -67,16 +69,16 @@ class Fitter:
         sentences = [sentence for sentence in builtin.sentences() if sentence.emotion in emotions.names]
         short, both = self.capture((s.text for s in sentences), "Reading short texts"), stories + sentences
         wider = replace(cued.dataset, labels=emotions.index([text.emotion for text in both]), split=split_stories(both))
-        wider_cued = Sample("cued", lambda layer: torch.cat([cued.read(layer), short.last(layer)]), wider)
+        wider_cued = TrainingSet("cued", lambda layer: torch.cat([cued.read(layer), short.last(layer)]), wider)
         if self.study.uses_rated_texts() and emotions.rated.any():
             wider_cued = replace(wider_cued, rated_texts=self._rated_texts(short, wider, len(stories)))
-        return wider_cued, Sample("story", lambda layer: torch.cat([story.read(layer), short.mean(layer)]), wider)
+        return wider_cued, TrainingSet("story", lambda layer: torch.cat([story.read(layer), short.mean(layer)]), wider)
 
-    def principal(self, sample: Sample, layer: int) -> Axes:
+    def principal(self, sample: TrainingSet, layer: int) -> Axes:
         top = sample.dataset.testable(TOP_COMPONENTS[sample.readout])
         return self._vectors(sample, layer).principal(self._site(sample, layer), top)
 
-    def instrument(self, sample: Sample, layer: int, grade: Grade) -> Axes:
+    def instrument(self, sample: TrainingSet, layer: int, grade: Grade) -> Axes:
         if sample.dataset.emotions.rated.any():
             axes = self._vectors(sample, layer).fitted(self._site(sample, layer), sample.rated_texts(layer))
         else:
@@ -84,7 +86,7 @@ class Fitter:
         plain = (self._plain_texts.last if sample.readout == "cued" else self._plain_texts.mean)(layer).mean(0)
         return replace(axes, neutral=plain - axes.centre, held_out_r=(grade.valence.value, grade.arousal.value))
 
-    def choose(self, sample: Sample) -> int | None:
+    def choose(self, sample: TrainingSet) -> int | None:
         """The first layer whose directions rate single validation texts nearly as well as any. The last layers
         read no better, and steering there does little but write to the logits."""
         dataset = sample.dataset
@@ -99,7 +101,7 @@ class Fitter:
             merit.append(np.nan_to_num(pearson(scores.T, human.T)).mean())
         return next((layer for layer, r in enumerate(merit, 1) if r >= max(merit) - NEARLY_AS_GOOD), None)
 
-    def grade(self, sample: Sample, layer: int) -> Grade:
+    def grade(self, sample: TrainingSet, layer: int) -> Grade:
         dataset, test = sample.dataset, sample.dataset.rows("test")
         if not dataset.emotions.rated.any():
             return Grade()
@@ -119,8 +121,10 @@ class Fitter:
     def _prompts(self, texts: Iterable[str]) -> list[Prompt]:
         return [self.model.chat.prompt(text, None, self.settings.question, self.settings.cue) for text in texts]
 
-    def _site(self, sample: Sample, layer: int) -> Site:
-        return Site(self.model.id, layer, sample.readout, self.settings.question, self.settings.cue)
+    def _site(self, sample: TrainingSet, layer: int) -> ReadoutSpec:
+        return ReadoutSpec(self.model.id, layer, sample.readout, self.settings.question, self.settings.cue)
 
-    def _vectors(self, sample: Sample, layer: int, parts: Iterable[str] = ("train", "validation")) -> EmotionVectors:
+    def _vectors(
+        self, sample: TrainingSet, layer: int, parts: Iterable[str] = ("train", "validation")
+    ) -> EmotionVectors:
         return sample.dataset.vectors(sample.read(layer), *parts, neutral=self.neutral(sample.readout)(layer))

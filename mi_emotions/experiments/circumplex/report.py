@@ -6,13 +6,12 @@ from itertools import combinations
 
 from matplotlib.axes import Axes
 
-from mi_emotions.experiments.circumplex import plots
 from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.methods.likeness import likeness, movement
 from mi_emotions.methods.plane import PlaneFit
 from mi_emotions.models.model_id import ModelId
-from mi_emotions.report import drawing
+from mi_emotions.report import drawing, planes
 from mi_emotions.report.blocks import COLOUR_KEY, Block, Fold, Plot, Summary, Table, show, token_views
 
 MEANS = {"reply": "The study's reply means", "story": "Token means"}
@@ -33,7 +32,7 @@ def blocks(result: Circumplex) -> list[Block]:
     marked = {"cued": numbers.cued.layer, numbers.study_readout: numbers.study.layer}
     rows = summary(numbers, model)
     controls = [
-        {"Readout": title, "Layer": show(fit.layer if has_layer else None, "d"), **plots.fit_row(fit)}
+        {"Readout": title, "Layer": show(fit.layer if has_layer else None, "d"), **planes.fit_row(fit)}
         for title, fit, has_layer in (
             ("Token means at their best layer", numbers.story, True),
             ("Baseline: the stories' words (TF-IDF)", numbers.tfidf, False),
@@ -48,10 +47,10 @@ def blocks(result: Circumplex) -> list[Block]:
             "circumplex",
             f"Each emotion in the top principal components, measured on {topics}. The components owe nothing to the "
             "ratings, which only turn the plane to face the human one.",
-            partial(plots.planes, result.emotions, planes),
+            partial(planes.planes, result.emotions, planes),
         ),
         Table(
-            f"{plots.FIT_CAPTION} Chance accuracy is {numbers.chance_accuracy:.0%}.",
+            f"{planes.FIT_CAPTION} Chance accuracy is {numbers.chance_accuracy:.0%}.",
             [*next(iter(rows.values())), *controls],
         ),
         Table(FITTED, rows[FITTED]),
@@ -59,17 +58,17 @@ def blocks(result: Circumplex) -> list[Block]:
             "layers",
             "Every layer, on test topics; r is with each emotion left out. The vertical lines mark the verdicts' "
             "layers.",
-            partial(plots.by_layer, result.layers, marked, numbers.chance_accuracy),
+            partial(planes.by_layer, result.layers, marked, numbers.chance_accuracy),
         ),
         Plot(
             "cosines",
             "Cosines between the emotions' vectors in the raw residual stream.",
-            partial(plots.cosines, result.cosines, titles),
+            partial(planes.cosines, result.cosines, titles),
         ),
         Plot(
             "variance",
             "How much of the variance between emotions each principal component holds.",
-            partial(plots.variance, result.layers, marked),
+            partial(planes.variance, result.layers, marked),
         ),
     ]
     if leak := numbers.leak:
@@ -89,7 +88,7 @@ def blocks(result: Circumplex) -> list[Block]:
 
 def summary(numbers: CircumplexNumbers, model: ModelId) -> Summary:
     principal = [
-        {"Readout": title, "Layer": drawing.depth(fit.layer, model.n_layers), **plots.fit_row(fit)}
+        {"Readout": title, "Layer": drawing.depth(fit.layer, model.n_layers), **planes.fit_row(fit)}
         for title, fit in (("Cued", numbers.cued), (MEANS[numbers.study_readout], numbers.study))
     ]
     fitted = [
@@ -138,7 +137,7 @@ def across(results: Mapping[str, Circumplex]) -> list[Block]:
 
 def _agreement(ax: Axes, result: Circumplex) -> None:
     rows = result.layers.query("topics == 'test' and readout == 'cued'")
-    for label, (colour, style) in zip(("valence", "arousal"), plots.LINES, strict=False):
+    for label, (colour, style) in zip(("valence", "arousal"), planes.LINES, strict=False):
         ax.plot(rows["layer"] / result.record.model.n_layers, rows[f"{label}_r"], style, color=colour, label=label)
     ax.set(xlabel="Depth", ylabel="r with human ratings", ylim=(-1, 1))
 

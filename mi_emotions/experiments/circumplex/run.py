@@ -7,12 +7,12 @@ import pandas as pd
 
 from mi_emotions import progress
 from mi_emotions.experiments.circumplex import controls
-from mi_emotions.experiments.circumplex.fitting import TOP_COMPONENTS, Fitter, Reader, Sample
+from mi_emotions.experiments.circumplex.fitting import TOP_COMPONENTS, ActivationsAt, Fitter, TrainingSet
 from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers
 from mi_emotions.experiments.circumplex.settings import CircumplexSettings
-from mi_emotions.experiments.circumplex.stories import StorySet, get_stories
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import middle_layer
+from mi_emotions.materials.stories import StorySet, get_stories
 from mi_emotions.methods import plane
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.geometry import POLES, Emotions
@@ -32,13 +32,13 @@ def run(job: Job[CircumplexSettings]) -> Circumplex:
     dataset = Dataset(emotions, labels, corpus.split, settings.rescale_outliers, study.seed)
     fitter = Fitter(job, corpus.stories)
     captured = fitter.capture((story.text for story in corpus.stories), "Reading stories")
-    readers: dict[str, Reader] = {"cued": captured.last, "story": captured.mean}
+    readers: dict[str, ActivationsAt] = {"cued": captured.last, "story": captured.mean}
     more: dict[str, Any] = {}
     if study.stories == "generated":
         readers["reply"], more["leak"] = controls.reply_readout(model, corpus.stories, dataset, study_layer, store)
     means = "reply" if "reply" in readers else "story"
 
-    samples = {name: Sample(name, read, dataset) for name, read in readers.items()}
+    samples = {name: TrainingSet(name, read, dataset) for name, read in readers.items()}
     searches = {
         name: LayerSearch(read, layers, dataset, TOP_COMPONENTS[name], fitter.neutral(name))
         for name, read in readers.items()
@@ -110,7 +110,7 @@ def _naming_notes(emotions: Emotions) -> list[str]:
 
 
 def _emotion_table(
-    dataset: Dataset, readers: dict[str, Reader], axes: dict[str, Axes], planes: dict[str, np.ndarray]
+    dataset: Dataset, readers: dict[str, ActivationsAt], axes: dict[str, Axes], planes: dict[str, np.ndarray]
 ) -> pd.DataFrame:
     table = pd.DataFrame({"emotion": dataset.emotions.names, "valence": np.nan, "arousal": np.nan})
     test = dataset.rows("test")
@@ -125,7 +125,7 @@ def _emotion_table(
     return table
 
 
-def _story_table(corpus: StorySet, axes: Axes, read: Reader) -> pd.DataFrame:
+def _story_table(corpus: StorySet, axes: Axes, read: ActivationsAt) -> pd.DataFrame:
     table = pd.DataFrame(
         {
             "emotion": [s.emotion for s in corpus.stories],

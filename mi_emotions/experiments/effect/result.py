@@ -3,10 +3,10 @@
 import pandas as pd
 
 from mi_emotions.framework.results import Numbers, Result
-from mi_emotions.methods.effects import Following
+from mi_emotions.methods.effects import DoseResponse
 
 
-class EffectNumbers(Following, Numbers):
+class EffectNumbers(DoseResponse, Numbers):
     direction: str
     layer: int
     outcome: str

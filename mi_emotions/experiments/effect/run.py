@@ -17,7 +17,7 @@ from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import MAX_PROMPTS
 from mi_emotions.methods import effects
 from mi_emotions.methods.scorers import Classifier
-from mi_emotions.methods.trials import Asked, Choice, ChoiceLab, Lab, Push
+from mi_emotions.methods.trials import Asked, Choice, ChoiceRunner, Intervention, TrialRunner
 from mi_emotions.models.directions import Direction
 
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
@@ -41,21 +41,21 @@ def run(job: Job[EffectSettings]) -> Effect:
     places = effects.seeded(prompts, job.study.seed, [*map(str, zip(prompts, pairs, strict=False))])
     asked = {seed: prompts[at] for seed, at in places.items()}
     if pairs:
-        lab = ChoiceLab(model, job.store, asked, {seed: pairs[at] for seed, at in places.items()})
+        trial_runner = ChoiceRunner(model, job.store, asked, {seed: pairs[at] for seed, at in places.items()})
     else:
-        lab = Lab(model, job.store, asked, settings.max_tokens, settings.temperature)
-    push = Push(
+        trial_runner = TrialRunner(model, job.store, asked, settings.max_tokens, settings.temperature)
+    push = Intervention(
         direction.name, direction, {name: getattr(settings, name) for name in ("way", "where", "unit", "layers")}, ask
     )
-    share, (tuning, reported) = lab.share_of_norm(push), effects.split(asked)
+    share, (tuning, reported) = trial_runner.share_of_norm(push), effects.split(asked)
     strengths = settings.strengths or [float(f"{part / share:.2g}") for part in SHARES]
 
     def scored(table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(outcome=table["choice"] if pairs else _outcomes(outcome, list(table["text"]), job))
 
-    tuned, ranges = effects.fluent_ranges(lab, [push], tuning, strengths)
+    tuned, ranges = effects.fluent_ranges(trial_runner, [push], tuning, strengths)
     tuned = scored(tuned)  # which finds a faulty outcome before the long step
-    replies, ranges = effects.dose_response(lab, ranges, reported, settings.controls)
+    replies, ranges = effects.dose_response(trial_runner, ranges, reported, settings.controls)
     replies, sign = scored(replies), {"any": 0, "rise": 1, "fall": -1}[settings.expect]
     found = effects.follow(replies, "outcome", *ranges[push].ends, share, sign)
     name = "Log-odds of the first option" if pairs else str(outcome) if isinstance(outcome, Classifier) else "Outcome"

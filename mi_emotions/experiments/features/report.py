@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mi_emotions.experiments.features.result import BROWSED, Features, FeaturesNumbers
-from mi_emotions.experiments.sae.report import quality_table
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, coloured, show
 from mi_emotions.report.drawing import BLUE, ORANGE
+from mi_emotions.report.sae_quality import quality_table
 from mi_emotions.sae.selectivity import BeyondWords
 
 COUNTS = {

@@ -12,14 +12,14 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
-from mi_emotions.experiments.circumplex.stories import get_stories
 from mi_emotions.experiments.features.result import BROWSED, Features, FeaturesNumbers
 from mi_emotions.experiments.features.settings import FeaturesSettings
 from mi_emotions.experiments.sae import SAE
 from mi_emotions.experiments.sae.result import TrainedSae
-from mi_emotions.experiments.sae.run import StoryTokens, quality_verdict
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.runner import Runner
+from mi_emotions.materials.stories import get_stories
+from mi_emotions.materials.story_tokens import StoryTokens
 from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import IN_SAMPLE
@@ -29,6 +29,7 @@ from mi_emotions.models.model import Model
 from mi_emotions.models.model_id import carried
 from mi_emotions.sae import selectivity
 from mi_emotions.sae.dictionary import Dictionary, load_sae
+from mi_emotions.sae.quality import quality_verdict
 from mi_emotions.sae.selectivity import BeyondWords, ByEmotion, Count, Exclusivity, Selection, Selector
 from mi_emotions.sae.tokens import Moments
 

@@ -8,13 +8,13 @@ from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.flip.published import NOTE, PUBLISHED
 from mi_emotions.experiments.flip.result import FlipNumbers, Flips, FlipTest
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Plot, Summary, Table, row_like, show
 from mi_emotions.report.drawing import CONDITION_COLOURS
+from mi_emotions.report.published import NOTE, PUBLISHED
 
 
 def summary(numbers: FlipNumbers, model: ModelId) -> Summary:

@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float
 from scipy import stats
 
 from mi_emotions.data.inputs import Triple
-from mi_emotions.experiments.flip.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.flip.result import FlipNumbers, Flips, FlipTest, SetAgreement, SetFlips
 from mi_emotions.framework.job import Job
+from mi_emotions.materials.contrast import CONDITIONS, Contrast
 from mi_emotions.methods import statistics
 from mi_emotions.methods.depth import MIN_TRIPLES, TOO_FEW, Gaps
 from mi_emotions.methods.statistics import show_p

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mi_emotions.framework.experiment import Code, Experiment
-from mi_emotions.framework.study import Table
+from mi_emotions.framework.study import TableSource
 
 if TYPE_CHECKING:
     from mi_emotions.experiments.geometry.result import Geometry
@@ -23,7 +23,7 @@ def geometry(
     activations: Any,
     emotions: Sequence[str],
     *,
-    ratings: Table = None,
+    ratings: TableSource = None,
     topics: Sequence[str] | None = None,
     layers: Sequence[int] | None = None,
     neutral: Any = None,

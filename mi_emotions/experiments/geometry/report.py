@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from mi_emotions.experiments.circumplex import plots
 from mi_emotions.experiments.geometry.result import Geometry, GeometryNumbers
 from mi_emotions.models.model_id import ModelId
+from mi_emotions.report import planes
 from mi_emotions.report.blocks import Block, Plot, Summary, Table
 
 
@@ -22,22 +22,22 @@ def blocks(result: Geometry) -> list[Block]:
         Plot(
             "circumplex",
             "Each emotion in the top principal components, turned to face the human plane where there are ratings.",
-            partial(plots.planes, result.emotions, {title: ("", numbers.labels, fit)}),
+            partial(planes.planes, result.emotions, {title: ("", numbers.labels, fit)}),
         ),
-        Table(plots.FIT_CAPTION, [plots.fit_row(fit)]),
+        Table(planes.FIT_CAPTION, [planes.fit_row(fit)]),
         Plot(
             "cosines",
             "Cosines between the emotions' vectors.",
-            partial(plots.cosines, result.cosines, {"given": title}),
+            partial(planes.cosines, result.cosines, {"given": title}),
         ),
         Plot(
             "variance",
             "The share of the variance between emotions in each component.",
-            partial(plots.variance, result.layers, marked),
+            partial(planes.variance, result.layers, marked),
         ),
     ]
     if len(set(result.layers["layer"])) > 1:
-        draw = partial(plots.by_layer, result.layers, marked, 1 / numbers.emotions)
+        draw = partial(planes.by_layer, result.layers, marked, 1 / numbers.emotions)
         found.append(
             Plot("layers", "Every layer; r is with each emotion left out. The line marks the verdicts' layer.", draw)
         )
@@ -51,4 +51,4 @@ def summary(numbers: GeometryNumbers, model: ModelId) -> Summary:
         "Layer": fit.layer,
         "PC1, PC2": ", ".join(f"{share:.1%}" for share in fit.variance[:2]),
     }
-    return {"The top principal components of activations from elsewhere.": [row | plots.fit_row(fit)]}
+    return {"The top principal components of activations from elsewhere.": [row | planes.fit_row(fit)]}

@@ -23,7 +23,7 @@ from mi_emotions.framework.records import Record, installed_versions
 from mi_emotions.framework.study import MAX_EMOTIONS
 from mi_emotions.identity import identity
 from mi_emotions.methods import plane
-from mi_emotions.methods.axes import Site
+from mi_emotions.methods.axes import ReadoutSpec
 from mi_emotions.methods.geometry import POLES, Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch
 from mi_emotions.methods.splits import first_uses, split_stories
@@ -87,7 +87,7 @@ def run(
     model = ModelId(name, weights, weights, x.shape[2], max(numbered) + 1)
     vectors = dataset.vectors(read(fit.layer), "train", "validation", neutral=neutral_at(fit.layer))
     axes, table = (
-        vectors.principal(Site(model, fit.layer, "given", "", ""), search.top),
+        vectors.principal(ReadoutSpec(model, fit.layer, "given", "", ""), search.top),
         pd.DataFrame({"emotion": named.names}),
     )
     table[list(axes.labels)] = dataset.means(

@@ -9,14 +9,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.flip.published import NOTE, PUBLISHED
 from mi_emotions.experiments.patching.result import (
     MAGNITUDE,
     NEGATED,
     SIGNED,
     LayerDissociation,
     PatchingNumbers,
-    Reading,
+    PeakSummary,
 )
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.methods.depth import EARLY, Depths
@@ -25,6 +24,7 @@ from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, coloured, row_like, show
 from mi_emotions.report.drawing import CONDITION_COLOURS
+from mi_emotions.report.published import NOTE, PUBLISHED
 
 GRIDS_SHOWN = 6
 MAX_DOMAINS = 8
@@ -188,7 +188,7 @@ def depth_row(name: str, row: Depths, heading: str = "") -> dict[str, Any]:
     }
 
 
-def reading_row(name: str, row: Reading) -> dict[str, Any]:
+def reading_row(name: str, row: PeakSummary) -> dict[str, Any]:
     return {
         "Reading": name,
         "Triples": row.triples,

@@ -32,7 +32,7 @@ class RankTest(Numbers):
     p: float | None
 
 
-class Reading(Peaks):
+class PeakSummary(Peaks):
     magnitude_against_gap: dict[str, RankTest]
     domains: dict[str, Peaks]
 
@@ -44,7 +44,7 @@ class PatchingNumbers(Numbers):
     depths_by_set: dict[str, Depths]
     depths_opposite: Depths
     depths_by_domain: dict[str, Depths]
-    readings: dict[str, Reading]
+    readings: dict[str, PeakSummary]
     triples: int
     left_out: int
 

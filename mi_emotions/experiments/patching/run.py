@@ -10,7 +10,6 @@ from jaxtyping import Float
 from scipy import stats
 
 from mi_emotions.experiments.flip import FLIP
-from mi_emotions.experiments.flip.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.patching.result import (
     MAGNITUDE,
     NEGATED,
@@ -18,13 +17,14 @@ from mi_emotions.experiments.patching.result import (
     LayerDissociation,
     PatchingNumbers,
     Peaks,
+    PeakSummary,
     RankTest,
-    Reading,
     stand_ins,
 )
 from mi_emotions.experiments.patching.settings import PatchingSettings
 from mi_emotions.experiments.patching.verdicts import verdicts
 from mi_emotions.framework.job import Job
+from mi_emotions.materials.contrast import CONDITIONS, Contrast
 from mi_emotions.methods import depth, statistics
 from mi_emotions.methods.depth import Depths, Effects, Gaps
 from mi_emotions.methods.onset import MEASURES, differing_spans, find_onsets
@@ -157,7 +157,7 @@ def _tests(peaks: pd.DataFrame) -> Peaks:
     )
 
 
-def _describe(peaks: pd.DataFrame, domains: list[str]) -> Reading:
+def _describe(peaks: pd.DataFrame, domains: list[str]) -> PeakSummary:
     """The paper's Tables 2, 3 and 7."""
     magnitude = {}
     for condition in CONDITIONS:
@@ -165,7 +165,7 @@ def _describe(peaks: pd.DataFrame, domains: list[str]) -> Reading:
         rho, p = statistics.test(stats.spearmanr, rows["max_patch_effect"].to_numpy(), rows["gap"].to_numpy())
         magnitude[condition] = RankTest(rho=rho, p=p)
     by_domain = {name: _tests(peaks.loc[peaks["domain"] == name]) for name in domains}
-    return Reading(**dict(_tests(peaks)), magnitude_against_gap=magnitude, domains=by_domain)
+    return PeakSummary(**dict(_tests(peaks)), magnitude_against_gap=magnitude, domains=by_domain)
 
 
 def _recovery(effects: Effects, gaps: Gaps) -> pd.DataFrame:

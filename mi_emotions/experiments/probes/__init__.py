@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from mi_emotions.experiments.probes.settings import ProbesSettings
 from mi_emotions.framework.experiment import Code, Experiment
-from mi_emotions.framework.study import Shared, Study, Table
+from mi_emotions.framework.study import Shared, Study, TableSource
 
 if TYPE_CHECKING:
     from mi_emotions.experiments.probes.result import Probes
@@ -36,7 +36,7 @@ def probes(
     *,
     store: "Store | str | Path | None" = None,
     layer: int | None = None,
-    neutral: Table = None,
+    neutral: TableSource = None,
     neutral_variance: float | None = None,
     **shared: Unpack[Shared],
 ) -> "Probes":

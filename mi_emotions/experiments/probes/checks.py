@@ -16,7 +16,7 @@ Series = Float[np.ndarray, "template number"]
 
 
 @dataclass(frozen=True)
-class Against:
+class BaselineComparison:
     """A measure, the same for its control, and the paired difference."""
 
     probes: Estimate
@@ -51,20 +51,20 @@ class Situations:
 
 @dataclass(frozen=True)
 class ProbeChecks:
-    implied: Against
+    implied: BaselineComparison
     user_end_auroc: Estimate
     before_reply_auroc: Estimate
-    stakes: Against
+    stakes: BaselineComparison
     speakers_r: Estimate
     """Between the user's last token and the one before the reply, with the noise of single messages allowed for."""
     speakers_raw_r: float | None
-    reply: Against
+    reply: BaselineComparison
 
 
-def paired(ours: Float[np.ndarray, " row"], control: Float[np.ndarray, " row"], units: Labels) -> Against:
+def paired(ours: Float[np.ndarray, " row"], control: Float[np.ndarray, " row"], units: Labels) -> BaselineComparison:
     kept = np.isfinite(ours - control)
     found = (statistics.mean(x[kept], units[kept]) for x in (ours, control, ours - control))
-    return Against(next(found), next(found), next(found), len(set(units[kept])))
+    return BaselineComparison(next(found), next(found), next(found), len(set(units[kept])))
 
 
 def _r(a: Scores, b: Scores) -> np.ndarray:
@@ -95,11 +95,11 @@ def measure(seen: Situations, rising: Series, idle: Series) -> ProbeChecks:
         stakes=paired(next(rhos), next(rhos), np.arange(len(rising))),
         speakers_r=jackknife(lambda kept: _true_r(seen.user_end[kept], seen.before_reply[kept], labels[kept]), labels),
         speakers_raw_r=jackknife(lambda kept: _r(seen.user_end[kept], seen.before_reply[kept]), labels).value,
-        reply=Against(ours, control, lead, len(set(labels))),
+        reply=BaselineComparison(ours, control, lead, len(set(labels))),
     )
 
 
-def verdicts(held_out: Against, found: ProbeChecks) -> dict[str, Verdict]:
+def verdicts(held_out: BaselineComparison, found: ProbeChecks) -> dict[str, Verdict]:
     beyond = held_out.verdict(
         "The probes tell emotions apart better than the stories' words alone do",
         "On held-out topics their mean AUROC is {}, and that of word counts {}", 0.5, MIN_AUROC_LEAD, "topics",

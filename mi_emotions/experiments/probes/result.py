@@ -9,7 +9,7 @@ import pandas as pd
 import safetensors.torch
 
 from mi_emotions.errors import InputError
-from mi_emotions.experiments.probes.checks import Against, ProbeChecks
+from mi_emotions.experiments.probes.checks import BaselineComparison, ProbeChecks
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.probes import ProbeSet
@@ -17,7 +17,7 @@ from mi_emotions.methods.readouts import token_table
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.loading import AnyModel, load
-from mi_emotions.models.model import Texts
+from mi_emotions.models.model import PromptsLike
 from mi_emotions.models.model_id import id_of
 
 MARK = "†"
@@ -31,7 +31,7 @@ class ProbesNumbers(Numbers):
     emotions: int
     stories: int
     neutral_components: int
-    held_out: Against
+    held_out: BaselineComparison
     accuracy: float
     word_accuracy: float
     function_word_accuracy: float
@@ -77,7 +77,7 @@ class Probes(Result[ProbesNumbers]):
         ((name, at),) = self.index(name).items()
         return Direction.along(self.shown(name), self.probe_set.vectors[at], self.numbers.layer, self.record.model)
 
-    def tokens(self, model: AnyModel, texts: Texts, emotions: Sequence[str] | None = None) -> pd.DataFrame:
+    def tokens(self, model: AnyModel, texts: PromptsLike, emotions: Sequence[str] | None = None) -> pd.DataFrame:
         """A row for each token of each text or conversation, with its `turn` and `role`, and a column for each of the
         `emotions`, in standard deviations of neutral tokens. `.attrs["weak"]` lists the probes that are marked."""
         model, index = load(model), self.index(emotions)

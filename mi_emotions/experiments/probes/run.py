@@ -16,11 +16,11 @@ from torch import Tensor
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError
-from mi_emotions.experiments.circumplex.stories import get_stories
 from mi_emotions.experiments.probes import checks, probed
 from mi_emotions.experiments.probes.result import Probes, ProbesNumbers
 from mi_emotions.experiments.probes.settings import ProbesSettings
 from mi_emotions.framework.job import Job
+from mi_emotions.materials.stories import get_stories
 from mi_emotions.methods.geometry import Emotions, group_means
 from mi_emotions.methods.probes import (
     Labels,

@@ -1,21 +1,19 @@
 """The model card that goes with a trained SAE: its data, its quality and the command that rebuilds it."""
 
 import shlex
+from typing import TYPE_CHECKING
 
-from mi_emotions.experiments.sae.numbers import SaeNumbers
 from mi_emotions.experiments.sae.settings import SaeSettings
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.study import GeneratedSettings
 from mi_emotions.models.directions import hook_name
+from mi_emotions.sae.quality import MEASURES
 
-MEASURES = {
-    "loss_recovered": "Next-token loss recovered, against mean-ablation",
-    "explained_variance": "Variance explained",
-    "explained_variance_standardised": "Variance explained, dimensions standardised",
-}
+if TYPE_CHECKING:
+    from mi_emotions.experiments.sae.result import SaeNumbers
 
 
-def model_card(record: Record, numbers: SaeNumbers) -> str:
+def model_card(record: Record, numbers: "SaeNumbers") -> str:
     settings, site = record.settings, hook_name(numbers.layer)
     stories = settings["stories"] if isinstance(settings["stories"], str) else None
     sources = [

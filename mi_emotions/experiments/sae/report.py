@@ -4,14 +4,12 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.sae.card import MEASURES
-from mi_emotions.experiments.sae.numbers import SaeNumbers
-from mi_emotions.experiments.sae.result import TrainedSae
+from mi_emotions.experiments.sae.result import SaeNumbers, TrainedSae
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
-from mi_emotions.report.blocks import Block, Plot, Summary, Table, show
+from mi_emotions.report.blocks import Block, Plot, Summary, show
 from mi_emotions.report.drawing import BLUE, RED
-from mi_emotions.sae.quality import Quality
+from mi_emotions.report.sae_quality import quality_table
 
 
 def blocks(result: TrainedSae) -> list[Block]:
@@ -38,28 +36,6 @@ def summary(numbers: SaeNumbers, model: ModelId) -> Summary:
         "Dead": show(numbers.dead, ".1%"),
     }
     return {"SAE quality on test topics.": [row]}
-
-
-def quality_table(card: Quality) -> Table:
-    pca = f"PCA, {card.pca_components} components"
-    rows = [
-        {"": title, "SAE": show(getattr(card.sae, name), ".1%"), pca: show(getattr(card.pca, name), ".1%")}
-        for name, title in MEASURES.items()
-    ]
-    rows += [
-        {
-            "": "Mean squared error (the study's measure)",
-            "SAE": show(card.sae.mse, ".3g"),
-            pca: show(card.pca.mse, ".3g"),
-        },
-        {"": "Active latents a token", "SAE": show(card.l0, ".1f"), pca: "–"},
-        {"": "Latents that never fire", "SAE": show(card.dead, ".1%"), pca: "–"},
-    ]
-    caption = (
-        f"On {card.test_tokens:,} tokens of test topics, with 95% intervals. The largest dimension holds "
-        f"{card.largest_dimension_share:.0%} of the variance."
-    )
-    return Table(caption, rows)
 
 
 def _loss(result: TrainedSae) -> Figure:

@@ -6,11 +6,22 @@ from typing import Any
 import pandas as pd
 
 from mi_emotions.experiments.sae.card import model_card
-from mi_emotions.experiments.sae.numbers import SaeNumbers
 from mi_emotions.framework.records import Record
-from mi_emotions.framework.results import Result
+from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.models.directions import Direction
 from mi_emotions.sae.dictionary import Dictionary, load_sae
+from mi_emotions.sae.quality import Quality
+
+
+class SaeNumbers(Quality, Numbers):
+    in_sample: bool
+    layer: int
+    width: int
+    k: int
+    train_tokens: int
+    dead_in_training: float
+    best_epoch: int
+    rescaled_dimensions: int
 
 
 class TrainedSae(Result[SaeNumbers]):

@@ -11,52 +11,22 @@ import torch
 from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError, blaming
-from mi_emotions.experiments.circumplex.stories import StorySet, get_stories, write_stories
-from mi_emotions.experiments.sae.numbers import SaeNumbers
-from mi_emotions.experiments.sae.result import TrainedSae
+from mi_emotions.experiments.sae.result import SaeNumbers, TrainedSae
 from mi_emotions.experiments.sae.settings import SaeSettings
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.settings import middle_layer
 from mi_emotions.framework.study import Study
 from mi_emotions.identity import identity
-from mi_emotions.methods.splits import IN_SAMPLE, topic_parts
-from mi_emotions.methods.verdicts import Outcome, Verdict, all_of
+from mi_emotions.materials.stories import get_stories, write_stories
+from mi_emotions.materials.story_tokens import StoryTokens
+from mi_emotions.methods.splits import topic_parts
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
-from mi_emotions.sae import quality, training
+from mi_emotions.sae import training
 from mi_emotions.sae.dictionary import Dictionary
-from mi_emotions.sae.quality import Quality
+from mi_emotions.sae.quality import quality_verdict
 from mi_emotions.sae.tokens import Moments, Tokens, capture_tokens, text_prompt
 from mi_emotions.store import Store
-
-MIN_RECOVERED = 0.85
-MAX_DEAD = 0.10
-FAIR_FIRINGS = 20
-"""How often the average latent must fire on the test tokens before a silent one counts as dead."""
-
-
-class StoryTokens:
-    """The stories' tokens at one layer, by part of the split."""
-
-    def __init__(self, model: Model, corpus: StorySet, layer: int, store: Store) -> None:
-        self.model, self.corpus, self.store = model, corpus, store
-        self.prompts = [text_prompt(model, story.text) for story in corpus.stories]
-        self.rows = {part: np.flatnonzero(corpus.split.mask(part)) for part in ("train", "validation", "test")}
-        self.parts = {
-            part: capture_tokens(model, [self.prompts[at] for at in rows], layer, store, f"Reading {part} tokens")
-            for part, rows in self.rows.items()
-        }
-
-    def by_story(self) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """Each story's index, activations and their positions, once."""
-        for part in ["train"] if self.corpus.split.in_sample else self.parts:
-            for at, (h, positions) in zip(self.rows[part], self.parts[part].by_text(), strict=True):
-                yield int(at), h, positions
-
-    def grade(self, dictionary: Dictionary, moments: Moments) -> Quality:
-        test = self.rows["test"]
-        prompts, units = [self.prompts[at] for at in test], self.corpus.split.units[test]
-        return quality.grade(self.model, dictionary, moments, prompts, self.parts["test"], units, self.store)
 
 
 def run(job: Job[SaeSettings]) -> TrainedSae:
@@ -132,30 +102,3 @@ def _latent_table(dictionary: Dictionary, corpus: Tokens, count: int) -> pd.Data
         latents = dictionary.encode(h)
         fired, peak = fired + (latents > 0).sum(0), peak.maximum(latents.amax(0))
     return pd.DataFrame({"feature": range(dictionary.d_sae), "density": (fired / count).numpy(), "peak": peak.numpy()})
-
-
-def quality_verdict(card: Quality, in_sample: bool, ours: bool = True) -> Verdict:
-    """A silent latent may not be dead if it was trained on other text, or had few chances to fire."""
-    sae, pca = card.sae, card.pca
-    alive: Outcome = "holds"
-    if card.dead >= MAX_DEAD:
-        alive = "does not hold" if ours and card.firings_per_latent >= FAIR_FIRINGS else "inconclusive"
-    outcome = all_of(sae.loss_recovered.above(MIN_RECOVERED), card.lead_over_pca.above(0), alive)
-    return (
-        Verdict(
-            claim="The SAE is a faithful stand-in for the layer",
-            verdict=outcome,
-            evidence=f"{'In-sample' if in_sample else 'On unseen topics'} it recovers {sae.loss_recovered:.1%} of "
-            f"next-token loss (PCA with {card.pca_components} components: {pca.loss_recovered:.1%}) and explains "
-            f"{sae.explained_variance_standardised:.0%} of standardised variance; {card.dead:.1%} of latents "
-            "never fire there.",
-            rule=f"Holds if the interval of loss recovered lies above {MIN_RECOVERED:.0%} and above PCA's, and under "
-            f"{MAX_DEAD:.0%} of latents are dead. Does not hold if any of the three clearly fails. Either needs a loss "
-            "that surely rises when the layer is replaced by its mean.",
-        )
-        .requiring(not in_sample, IN_SAMPLE)
-        .requiring(
-            card.loss_at_stake.exceeds(0),
-            "Replacing the layer by its mean costs no sure loss, so there is none to recover.",
-        )
-    )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from mi_emotions.framework.settings import AnyLayer, AnyLocation, File, Settings
+from mi_emotions.framework.settings import AnyLayer, AnyLocation, FileMark, Settings
 
 
 class SaeSettings(Settings):
@@ -24,7 +24,7 @@ class SaeSettings(Settings):
     """How many tokens each step of training takes."""
     rescale_outliers: bool = True
     """Whether dimensions with over 10 times the median spread are scaled down to the median in the loss."""
-    extra_text: Annotated[AnyLocation, File(beside=True)] = None
+    extra_text: Annotated[AnyLocation, FileMark(beside=True)] = None
     """A file, folder or glob of more texts to train on."""
     extra_stories: NonNegativeInt = 0
     """How many more stories the model writes, on training topics, for the SAE to train on."""

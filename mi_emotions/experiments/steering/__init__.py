@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Unpack
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.steering.settings import Part, SteeringSettings
 from mi_emotions.framework.experiment import Code, Experiment
-from mi_emotions.framework.study import Shared, Study, Table
+from mi_emotions.framework.study import Shared, Study, TableSource
 
 if TYPE_CHECKING:
     from mi_emotions.experiments.circumplex.result import Circumplex
@@ -38,7 +38,7 @@ def steering(
     parts: Sequence[Part] | None = None,
     layer: int | None = None,
     alphas: Sequence[float] | None = None,
-    prompts: Table = None,
+    prompts: TableSource = None,
     strengths: Sequence[float] | None = None,
     study_seeds: int | None = None,
     max_tokens: int | None = None,

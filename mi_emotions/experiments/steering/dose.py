@@ -9,7 +9,7 @@ from mi_emotions.experiments.steering.result import Dose
 from mi_emotions.experiments.steering.settings import SteeringSettings
 from mi_emotions.methods import effects
 from mi_emotions.methods.axes import Axes
-from mi_emotions.methods.trials import Lab, Push
+from mi_emotions.methods.trials import Intervention, TrialRunner
 from mi_emotions.methods.verdicts import Verdict
 
 
@@ -19,19 +19,19 @@ def candidate_layers(reading: int, n_layers: int, settings: SteeringSettings) ->
 
 
 def steer_dose(
-    lab: Lab, judges: Judges, candidates: list[Axes], settings: SteeringSettings
+    trial_runner: TrialRunner, judges: Judges, candidates: list[Axes], settings: SteeringSettings
 ) -> tuple[dict[str, Dose], dict[str, Verdict], dict[str, Any]]:
     """Numbers, verdicts and tables. Each axis is steered at the layer where the judge follows strength best over
     what stayed fluent on the tuning prompts."""
-    tuning, reported = effects.split(lab.prompts)
+    tuning, reported = effects.split(trial_runner.prompts)
     options = {"way": settings.way, "where": settings.where}
     pushes = [
-        Push(axis, axes.axis(axis), options, REQUESTS[axis], 1)
+        Intervention(axis, axes.axis(axis), options, REQUESTS[axis], 1)
         for axes in candidates
         for axis in judges.axes
         if axis in axes.labels
     ]
-    tuned, ranges = effects.fluent_ranges(lab, pushes, tuning, settings.strengths)
+    tuned, ranges = effects.fluent_ranges(trial_runner, pushes, tuning, settings.strengths)
     chosen = {}
     for axis in dict.fromkeys(push.name for push in pushes):
         kept = (tuned["axis"] == axis) & tuned["fluent"]
@@ -43,11 +43,11 @@ def steer_dose(
         }
         best = max(rhos, key=lambda push, rhos=rhos: rhos[push] or -1)
         chosen[best] = ranges[best]
-    stories, chosen = effects.dose_response(lab, chosen, reported)
+    stories, chosen = effects.dose_response(trial_runner, chosen, reported)
     stories = judges.score_all(stories, candidates[0].emotions)
     numbers = {
         push.name: Dose(
-            **judges.follow(stories, push.name, found.ends, lab.share_of_norm(push)),
+            **judges.follow(stories, push.name, found.ends, trial_runner.share_of_norm(push)),
             layer=push.direction.layer,
             sigma=push.direction.scale,
         )

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mi_emotions.experiments.flip.published import NOTE, PUBLISHED
 from mi_emotions.experiments.steering.judging import AXES
 from mi_emotions.experiments.steering.result import Dose, Judged, ScoreNumbers, Shifts, Steering, SteeringNumbers
 from mi_emotions.framework.experiment import Panel
@@ -16,6 +15,7 @@ from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import dose, drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, row_like, show
 from mi_emotions.report.drawing import BLUE, GREEN, GREY, RED
+from mi_emotions.report.published import NOTE, PUBLISHED
 
 DIRECTIONS = {"good": (BLUE, "-o"), "bad": (RED, "--^"), "unembedding": (GREEN, ":s")}
 

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from mi_emotions.framework.results import Numbers, Result
-from mi_emotions.methods.effects import Following
+from mi_emotions.methods.effects import DoseResponse
 from mi_emotions.methods.statistics import Estimate
 
 
@@ -27,7 +27,7 @@ class ScoreNumbers(Numbers):
     alpha_share_of_norm: float | None = None
 
 
-class Judged(Following, Numbers):
+class Judged(DoseResponse, Numbers):
     rho_masked: Estimate = Estimate(None)
     rho_other: Estimate
     rho_second: Estimate = Estimate(None)

@@ -14,7 +14,7 @@ from mi_emotions.experiments.steering.stories import PROMPT, steer_stories
 from mi_emotions.framework.job import Job
 from mi_emotions.framework.runner import Runner
 from mi_emotions.methods.effects import seeded
-from mi_emotions.methods.trials import SEEDS_APART, Lab
+from mi_emotions.methods.trials import SEEDS_APART, TrialRunner
 
 
 def prepare(runner: Runner) -> None:
@@ -36,18 +36,20 @@ def run(job: Job[SteeringSettings]) -> Steering:
         unnamed = [axis for axis in judges.axes if axis not in plane.axes.labels]
         notes += [f"No component could be named {axis}, so it was not steered." for axis in unnamed]
         if "stories" in settings.parts and unnamed != judges.axes:
-            lab = Lab(
+            trial_runner = TrialRunner(
                 model, job.store, {study.seed * SEEDS_APART + n: PROMPT for n in range(settings.study_seeds)}, *sampling
             )
-            found["stories"], more, own = steer_stories(lab, judges, plane.all_axes["study"], plane.study_agreement())
+            found["stories"], more, own = steer_stories(
+                trial_runner, judges, plane.all_axes["study"], plane.study_agreement()
+            )
             verdicts, tables = verdicts | more, tables | own
         if "dose" in settings.parts and unnamed != judges.axes:
             prompts = builtin.story_prompts() if settings.prompts == "bundled" else settings.prompts
-            lab = Lab(
+            trial_runner = TrialRunner(
                 model, job.store, {seed: prompts[at] for seed, at in seeded(prompts, study.seed).items()}, *sampling
             )
             candidates = map(plane.axes_at, candidate_layers(plane.numbers.chosen_layer, model.n_layers, settings))
-            found["dose"], more, own = steer_dose(lab, judges, list(candidates), settings)
+            found["dose"], more, own = steer_dose(trial_runner, judges, list(candidates), settings)
             verdicts, tables = verdicts | more, tables | own
         found["scorers"] = {
             name: Judge(name=one.source.name, revision=one.source.revision) for name, one in judges.scorers.items()

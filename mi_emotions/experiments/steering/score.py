@@ -14,9 +14,9 @@ from scipy import stats
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mi_emotions.experiments.flip.contrast import CONDITIONS, Contrast
 from mi_emotions.experiments.steering.result import ScoreNumbers, Shifts
 from mi_emotions.framework.study import Study
+from mi_emotions.materials.contrast import CONDITIONS, Contrast
 from mi_emotions.methods import statistics
 from mi_emotions.methods.anchors import Anchors
 from mi_emotions.methods.effects import MIN_UNITS
@@ -37,7 +37,7 @@ SHARD_PROMPTS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Push:
+class ScorePush:
     direction: str
     layer: int
     amount: float
@@ -62,12 +62,14 @@ def steer_score(
     here = layers["good"]
     swept = {name: (layers.get(name, here), vectors[layers.get(name, here)]) for name, vectors in directions.items()}
     pushes = [
-        Push(name, layer, a, a * vector)
+        ScorePush(name, layer, a, a * vector)
         for name, (layer, vector) in swept.items()
         for a in sorted({*alphas, reference, -reference})
     ]
     pushes += [
-        Push(f"random {n + 1}", here, a, a * vector) for n, vector in enumerate(random) for a in (-reference, reference)
+        ScorePush(f"random {n + 1}", here, a, a * vector)
+        for n, vector in enumerate(random)
+        for a in (-reference, reference)
     ]
     sweep = _shifts(contrast, prompts, pushes, "alpha", "Steering the anchor score")
 
@@ -75,7 +77,7 @@ def steer_score(
     norms = [float(neutral.last(layer).norm(dim=-1).mean()) for layer in range(model.n_layers)]
     everywhere = directions | {"random": random[0].expand(model.n_layers, -1)}
     pushes = [
-        Push(name, layer, s, s * norm * vectors[layer])
+        ScorePush(name, layer, s, s * norm * vectors[layer])
         for name, vectors in everywhere.items()
         for layer, norm in enumerate(norms)
         for s in SHARES
@@ -116,7 +118,7 @@ def _directions(contrast: Contrast, seed: int) -> dict[str, Float[Tensor, "layer
 
 
 def _shifts(
-    contrast: Contrast, prompts: Sequence[Prompt], pushes: Sequence[Push], amount: str, label: str
+    contrast: Contrast, prompts: Sequence[Prompt], pushes: Sequence[ScorePush], amount: str, label: str
 ) -> pd.DataFrame:
     """The change in the first anchor set's score, for every prompt and push."""
     steer = partial(_deltas, contrast.model, contrast.anchors, pushes)
@@ -130,7 +132,7 @@ def _shifts(
     return pd.DataFrame(rows, columns=["direction", "layer", amount, "prompt", "delta"])
 
 
-def _deltas(model: Model, anchors: Anchors, pushes: Sequence[Push], prompts: Sequence[Prompt]) -> Tensors:
+def _deltas(model: Model, anchors: Anchors, pushes: Sequence[ScorePush], prompts: Sequence[Prompt]) -> Tensors:
     """A push of zero needs no run."""
     real = [at for at, push in enumerate(pushes) if push.vector.any()]
     groups = [

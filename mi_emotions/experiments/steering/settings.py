@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mi_emotions.data import builtin
-from mi_emotions.framework.settings import AnyLayer, File, Location, Prompts, Rows, Settings
+from mi_emotions.framework.settings import AnyLayer, FileMark, Location, Prompts, RowsMark, Settings
 
 Part = Literal["score", "stories", "dose"]
 
@@ -18,7 +18,7 @@ class SteeringSettings(Settings):
     """The layer of the dose-response curve. Unset, it is chosen for each axis on the tuning prompts."""
     alphas: list[float] = Field(default=[-20, -10, -5, 0, 5, 10, 20], min_length=2)
     """The paper's strengths, in the residual stream's own units."""
-    prompts: Annotated[Prompts, Rows(builtin.story_prompts)] = "bundled"
+    prompts: Annotated[Prompts, RowsMark(builtin.story_prompts)] = "bundled"
     """The prompts for stories. Every fourth is for choosing layer and range, and the rest are reported."""
     strengths: list[PositiveFloat] = Field(default=[1, 2, 3, 4, 6, 8, 12, 16], min_length=1)
     """The strengths of the dose-response curve, in σ. Each is used with both signs until fluency breaks."""
@@ -32,8 +32,8 @@ class SteeringSettings(Settings):
     """Whether the dose-response curve adds the push, adds it and restores the norm, or sets the projection."""
     where: Literal["reply", "all"] = "reply"
     """Whether it steers from the last prompt token on, or every position."""
-    valence_scorer: Annotated[Location, File()] = "bundled"
+    valence_scorer: Annotated[Location, FileMark()] = "bundled"
     """`bundled`; `none`, which leaves the axis out; or the hub id or folder of a classifier with `positive` and
     `negative` labels. `name:label` takes any classifier's label."""
-    arousal_scorer: Annotated[Location, File()] = "bundled"
+    arousal_scorer: Annotated[Location, FileMark()] = "bundled"
     """The same for arousal, except that a name alone is of an entailment model."""

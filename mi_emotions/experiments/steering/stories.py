@@ -9,14 +9,14 @@ import torch
 from mi_emotions.experiments.steering.judging import REQUESTS, Judges, independence
 from mi_emotions.experiments.steering.result import StoriesNumbers, StudyAxis
 from mi_emotions.methods import effects
-from mi_emotions.methods.axes import Axes, Site
+from mi_emotions.methods.axes import Axes, ReadoutSpec
 from mi_emotions.methods.plane import MIN_R
 from mi_emotions.methods.readouts import capture
 from mi_emotions.methods.statistics import Estimate
-from mi_emotions.methods.trials import Lab, Push
+from mi_emotions.methods.trials import Intervention, TrialRunner
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.chat import Prompt
-from mi_emotions.models.edits import Steering
+from mi_emotions.models.edits import BatchEdits
 
 PROMPT = (
     "Write a short story about a person going about their ordinary day. Keep the tone completely neutral and "
@@ -28,35 +28,44 @@ MIN_SHIFT = 0.1
 
 
 def steer_stories(
-    lab: Lab, judges: Judges, axes: Axes, agreement: Mapping[str, float | None]
+    trial_runner: TrialRunner, judges: Judges, axes: Axes, agreement: Mapping[str, float | None]
 ) -> tuple[StoriesNumbers, dict[str, Verdict], dict[str, Any]]:
     """Numbers, verdicts and tables. `agreement` is each axis's r with human ratings."""
     pushes = {
-        axis: Push(axis, axes.axis(axis), {}, REQUESTS[axis], ABLATION) for axis in judges.axes if axis in axes.labels
+        axis: Intervention(axis, axes.axis(axis), {}, REQUESTS[axis], ABLATION)
+        for axis in judges.axes
+        if axis in axes.labels
     }
     fixed, by_axis = effects.Range(STRENGTHS, STRENGTHS), {}
     ranges = dict.fromkeys(pushes.values(), fixed)
-    stories = judges.score_all(effects.dose_response(lab, ranges, list(lab.prompts), narrow=False)[0], axes.emotions)
+    stories = judges.score_all(
+        effects.dose_response(trial_runner, ranges, list(trial_runner.prompts), narrow=False)[0], axes.emotions
+    )
     for axis, push in pushes.items():
-        found = judges.follow(stories, axis, fixed.ends, lab.share_of_norm(push))
+        found = judges.follow(stories, axis, fixed.ends, trial_runner.share_of_norm(push))
         by_axis[axis] = StudyAxis(**found, ablation_shift=found["ablation"], agreement=agreement[axis])
-    tables = {"study_stories": stories, "study_cosines": _cosines(lab, axes, pushes, stories)}
+    tables = {"study_stories": stories, "study_cosines": _cosines(trial_runner, axes, pushes, stories)}
     return StoriesNumbers(layer=axes.site.layer, **by_axis), _verdicts(by_axis, axes.site), tables
 
 
-def _cosines(lab: Lab, axes: Axes, pushes: Mapping[str, Push], stories: pd.DataFrame) -> pd.DataFrame:
+def _cosines(
+    trial_runner: TrialRunner, axes: Axes, pushes: Mapping[str, Intervention], stories: pd.DataFrame
+) -> pd.DataFrame:
     """Each condition's mean cosine with both axes and every emotion. An edit is affine, so applying it to a
     story's mean gives what the study read with its hook still on."""
     columns, layer = ["axis", "condition", "strength", "hook", "against", "cosine"], axes.site.layer
     kept = stories.loc[~stories["condition"].isin(["random", "ask"]) & (stories["tokens"] > 0)]
-    if kept.empty or not lab.replies:
+    if kept.empty or not trial_runner.replies:
         return pd.DataFrame(columns=columns)
-    off = capture(lab.model, [lab.replies[at] for at in kept.index], lab.store, "Reading them again").mean(layer)
+    off = capture(
+        trial_runner.model, [trial_runner.replies[at] for at in kept.index], trial_runner.store, "Reading them again"
+    ).mean(layer)
     conditions = list(zip(kept["axis"], kept["condition"], kept["strength"], strict=True))
     edits = [
-        lab.ablation(pushes[axis]) if name == "ablate" else lab.edits(pushes[axis], s) for axis, name, s in conditions
+        trial_runner.ablation(pushes[axis]) if name == "ablate" else trial_runner.edits(pushes[axis], s)
+        for axis, name, s in conditions
     ]
-    on = Steering(edits, [Prompt((0,), 0, 1)] * len(edits)).changes[layer](
+    on = BatchEdits(edits, [Prompt((0,), 0, 1)] * len(edits)).changes[layer](
         off, torch.arange(len(off)), torch.ones(len(off))
     )
     names, rows = [*(f"{label} axis" for label in axes.labels), *axes.emotions], []
@@ -69,7 +78,7 @@ def _cosines(lab: Lab, axes: Axes, pushes: Mapping[str, Push], stories: pd.DataF
     return pd.DataFrame(rows, columns=columns).groupby(columns[:-1], sort=False).agg({"cosine": "mean"}).reset_index()
 
 
-def _verdicts(by_axis: dict[str, StudyAxis], site: Site) -> dict[str, Verdict]:
+def _verdicts(by_axis: dict[str, StudyAxis], site: ReadoutSpec) -> dict[str, Verdict]:
     """An axis that does nothing refutes nothing unless it is the axis that it is said to be."""
 
     def if_named_rightly(verdict: Verdict, axis: str) -> Verdict:

@@ -11,7 +11,18 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mi_emotions.models.backend import Branch, Change, Changes, Decoder, Enough, Metric, Read, Recall, Trace, removing
+from mi_emotions.models.backend import (
+    Branch,
+    Change,
+    Changes,
+    Decoder,
+    KVCache,
+    Metric,
+    StopForward,
+    TextResiduals,
+    Trace,
+    removing,
+)
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.directions import hook_name
 
@@ -35,7 +46,7 @@ def batches_by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Ite
         yield batch
 
 
-class Plain:
+class HookedBackend:
     def __init__(self, lens: Any, steering: Callable[[Ids], Changes] = lambda ids: {}) -> None:
         """`steering` gives the changes to each run that `score` makes."""
         self.lens = lens
@@ -70,9 +81,11 @@ class Plain:
             traces = self._trace([prompts[index] for index in indices], layers, losses, changes, indices)
             yield from zip(indices, traces, strict=True)
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
+    def walk(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+    ) -> Iterator[TextResiduals]:
         """Each prompt is run whole."""
-        return (Read.of(prompt, next(self._trace([prompt], layers, False, {}))) for prompt in prompts)
+        return (TextResiduals.of(prompt, next(self._trace([prompt], layers, False, {}))) for prompt in prompts)
 
     def _trace(
         self,
@@ -88,11 +101,11 @@ class Plain:
         def keep(layer: int, h: Stream) -> None:
             seen[layer] = h.to(self.device)
             if layer == max(layers) and not losses:
-                raise Enough
+                raise StopForward
 
         where = _between([(p.start, p.stop) for p in batch], max(len(p.ids) for p in batch))
         hooks = _hooks(changes, where, torch.arange(where.shape[1]), indices)
-        with suppress(Enough):
+        with suppress(StopForward):
             logits = self.logits([p.ids for p in batch], hooks + [(at, partial(keep, at)) for at in layers])
         for row, p in enumerate(batch):
             loss = None
@@ -125,7 +138,7 @@ class Plain:
         steering = _hooks(self.steering(ids), _between([(0, len(ids))], len(ids)), torch.arange(len(ids)))
         return self.logits([ids], [*steering, *hooks])[:, -1].float()
 
-    def remember(self, ids: Ids, recall: Recall) -> None:
+    def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
         """Some of these models' caches cannot be cut back, so every reply starts afresh."""
 
     def decoder(
@@ -134,7 +147,7 @@ class Plain:
         steps: int,
         changes: Changes,
         firsts: Sequence[int] = (),
-        recall: Recall | None = None,
+        kv_cache: KVCache | None = None,
     ) -> Decoder:
         """With the transformers model's own cache. Padding goes on the left, and positions come from the mask."""
         if not hasattr(self.lens, "original_model"):

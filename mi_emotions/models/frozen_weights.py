@@ -10,23 +10,23 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
-Kept = WeakKeyDictionary[Any, Any]
+WeightCache = WeakKeyDictionary[Any, Any]
 """By the model or module that it was worked out from."""
 
-_KEPT: ContextVar[Kept | None] = ContextVar("kept", default=None)
+_WEIGHT_CACHE: ContextVar[WeightCache | None] = ContextVar("weight_cache", default=None)
 
 
-def kept() -> Kept:
-    """That of the `unchanging` block that the caller is in. Outside any, a new one."""
-    return Kept() if (found := _KEPT.get()) is None else found
+def weight_cache() -> WeightCache:
+    """That of the `frozen_weights` block that the caller is in. Outside any, a new one."""
+    return WeightCache() if (found := _WEIGHT_CACHE.get()) is None else found
 
 
 @contextmanager
-def unchanging(earlier: Kept | None = None) -> Iterator[None]:
+def frozen_weights(earlier: WeightCache | None = None) -> Iterator[None]:
     """A generator, which must not hold a block open while it waits, enters one for each step with the same
     `earlier`."""
-    token = _KEPT.set(kept() if earlier is None else earlier)
+    token = _WEIGHT_CACHE.set(weight_cache() if earlier is None else earlier)
     try:
         yield
     finally:
-        _KEPT.reset(token)
+        _WEIGHT_CACHE.reset(token)

@@ -16,11 +16,21 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
-from mi_emotions.models.attention import Heads, Layout
-from mi_emotions.models.backend import Branch, Changes, Decoder, Enough, Metric, Read, Recall, Rows, Trace
+from mi_emotions.models.attention import AttentionContext, Heads
+from mi_emotions.models.backend import (
+    Activations,
+    Branch,
+    Changes,
+    Decoder,
+    KVCache,
+    Metric,
+    StopForward,
+    TextResiduals,
+    Trace,
+)
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
+from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.models.packing import PACK_ROWS, Pack, Plan, pack_branches, pack_prompts, runs_of_prompts
-from mi_emotions.models.unchanging import kept, unchanging
 
 Memory = dict[int, tuple[Heads, Heads]]
 
@@ -30,7 +40,7 @@ SPARE_SLOTS = 16
 """Decoding attends to the whole of its keys and values, since a part would be copied. They grow by this much."""
 
 
-class Fast:
+class PackedBackend:
     def __init__(self, network: Any) -> None:
         """Takes `network` over: pass a copy."""
         config = network.config
@@ -55,8 +65,12 @@ class Fast:
 
     @torch.no_grad()
     def _forward(
-        self, tokens: Tensor, positions: Tensor, layout: Layout, hooks: Mapping[int, Callable[[Rows], Rows]]
-    ) -> Rows:
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        layout: AttentionContext,
+        hooks: Mapping[int, Callable[[Activations], Activations]],
+    ) -> Activations:
         """The final, normalised rows. A hook may return more or fewer rows of a pack than it was given."""
 
         output = self.backbone(
@@ -67,21 +81,21 @@ class Fast:
     def _run(
         self,
         plan: Plan,
-        hooks: Mapping[int, Callable[[Rows], Rows]],
+        hooks: Mapping[int, Callable[[Activations], Activations]],
         memory: Memory | None = None,
         past: Memory | None = None,
-    ) -> Rows:
+    ) -> Activations:
         """Every row of the pack comes after, and sees, all of the `past`."""
         before = torch.arange(max((keys.shape[2] for keys, _ in (past or {}).values()), default=0), device=self.device)
         positions, visible = plan.positions + len(before), nn.functional.pad(plan.visible, (len(before), 0), value=True)
         distance = (
             (positions.int()[:, None] - torch.cat([before, positions]).int())[None] if any(self.windows) else None
         )
-        layout = Layout(visible[None], distance, self.windows, memory, past=past or {})
+        layout = AttentionContext(visible[None], distance, self.windows, memory, past=past or {})
         return self._forward(plan.tokens[None], positions[None], layout, hooks)
 
     @torch.no_grad()
-    def _logits(self, rows: Rows, tokens: Sequence[int] | None = None) -> Float[Tensor, "row column"]:
+    def _logits(self, rows: Activations, tokens: Sequence[int] | None = None) -> Float[Tensor, "row column"]:
         if tokens is None or not hardware.is_plain_linear(self.head):
             logits = self.head(rows).float()[:, slice(None) if tokens is None else list(tokens)]
         else:
@@ -89,7 +103,7 @@ class Fast:
             logits = rows.to(weight) @ weight.T + (0 if bias is None else bias[list(tokens)])
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
-    @unchanging()
+    @frozen_weights()
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
         scores = []
         for pack in pack_branches(groups, self.pack_rows):
@@ -120,21 +134,23 @@ class Fast:
         cells = [(paths[index][at], index, at) for index in paths for at in spans[index]]
         return torch.tensor(cells, dtype=torch.long, device=self.device).reshape(-1, 3).T
 
-    def walk(self, prompts: Sequence[Prompt], layers: Sequence[int], recall: Recall | None = None) -> Iterator[Read]:
+    def walk(
+        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+    ) -> Iterator[TextResiduals]:
         """Each pack starts from the keys and values that the last prompt of the one before it left."""
-        held = recall or Recall()
+        held = kv_cache or KVCache()
         for group in runs_of_prompts(prompts, self.pack_rows):
             known = min(min(shared_prefix(held.ids, p.ids), p.start, len(p.ids) - 1) for p in group)
             pack, memory = Pack(), Memory()
             paths = [torch.tensor(pack.add_prompt(prompt.ids[known:]), device=self.device) for prompt in group]
-            seen, _ = self._read(pack.plan(self.device), layers, bool(recall), {}, None, memory, held.first(known))
+            seen, _ = self._read(pack.plan(self.device), layers, bool(kv_cache), {}, None, memory, held.first(known))
             last = torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
             if len(group) > 1:
                 _changed(memory, lambda heads, last=last: heads.index_select(2, last.to(heads.device)))
             held.ids, held.memory = group[-1].ids, memory
             for prompt, path in zip(group, paths, strict=True):
                 read = _rows(seen, torch.cat([path[prompt.start - known : prompt.stop - known], path[-1:]]))
-                yield Read(read[:, :-1], read[:, -1])
+                yield TextResiduals(read[:, :-1], read[:, -1])
 
     def _read(
         self,
@@ -144,35 +160,35 @@ class Fast:
         changes: Changes,
         changed: Int[Tensor, "3 token"] | None,
         *memories: Memory,
-    ) -> tuple[list[Rows], Rows | None]:
-        seen: dict[int, Rows] = {}
+    ) -> tuple[list[Activations], Activations | None]:
+        seen: dict[int, Activations] = {}
 
-        def visit(layer: int, h: Rows) -> Rows:
+        def visit(layer: int, h: Activations) -> Activations:
             if layer in changes and changed is not None:
                 rows, owners, positions = changed.to(h.device)
                 h = h.index_copy(0, rows, changes[layer](h[rows], owners, positions).to(h.dtype))
             seen[layer] = h.to(self.device)
             if not to_the_end and layer == max(layers):
-                raise Enough
+                raise StopForward
             return h
 
         final = None
-        with suppress(Enough):
+        with suppress(StopForward):
             final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *changes}}, *memories)
         return [seen[layer] for layer in layers], final
 
-    def _losses(self, rows: Rows, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+    def _losses(self, rows: Activations, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         losses = []
         for part, wanted in zip(rows.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
             logits = self._logits(part)
             losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
         return torch.cat(losses)
 
-    def remember(self, ids: Ids, recall: Recall) -> None:
-        known = shared_prefix(recall.ids, ids)
-        recall.ids, recall.memory = ids[:known], recall.first(known)
+    def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
+        known = shared_prefix(kv_cache.ids, ids)
+        kv_cache.ids, kv_cache.memory = ids[:known], kv_cache.first(known)
         for stop in range(known + self.pack_rows, len(ids) + self.pack_rows, self.pack_rows):
-            next(self.walk([Prompt(part := ids[:stop], len(part), len(part))], [], recall))
+            next(self.walk([Prompt(part := ids[:stop], len(part), len(part))], [], kv_cache))
 
     def decoder(
         self,
@@ -180,20 +196,25 @@ class Fast:
         steps: int,
         changes: Changes,
         firsts: Sequence[int] = (),
-        recall: Recall | None = None,
+        kv_cache: KVCache | None = None,
     ) -> Decoder:
         """Each row's keys and values end at the same slot."""
         known = max(map(len, prompts)) - 1
         firsts, spare = firsts or [*map(len, prompts)], min(steps, SPARE_SLOTS)
-        if recall and len(set(prompts)) == 1 and 0 < known <= min(firsts):
-            self.remember(prompts[0][:-1], recall)
+        if kv_cache and len(set(prompts)) == 1 and 0 < known <= min(firsts):
+            self.prefill(prompts[0][:-1], kv_cache)
             memory = _changed(
-                dict(recall.memory), lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), spare)
+                dict(kv_cache.memory), lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), spare)
             )
         else:
-            memory = self._prefill([ids[:-1] for ids in prompts], known, known + spare, changes, firsts)
+            memory = self._prefill_batch([ids[:-1] for ids in prompts], known, known + spare, changes, firsts)
         padding = torch.tensor([known + 1 - len(ids) for ids in prompts], device=self.device)
-        slots, size, rows, weights = count(known), known + spare, torch.arange(len(prompts), device=self.device), kept()
+        slots, size, rows, weights = (
+            count(known),
+            known + spare,
+            torch.arange(len(prompts), device=self.device),
+            weight_cache(),
+        )
 
         def step(
             newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
@@ -207,14 +228,18 @@ class Fast:
                 _changed(memory, partial(_with_room, slots=more))
             past = (torch.arange(size, device=self.device) - padding[rows, None])[:, None]
             now = past[..., slot]
-            layout = Layout((past >= 0) & (past <= now[..., None]), now[..., None] - past, self.windows, memory, slot)
+            layout = AttentionContext(
+                (past >= 0) & (past <= now[..., None]), now[..., None] - past, self.windows, memory, slot
+            )
             hooks = {layer: lambda h, change=change: change(h, rows, now[:, 0]) for layer, change in changes.items()}
-            with unchanging(weights):
+            with frozen_weights(weights):
                 return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
 
         return step
 
-    def _prefill(self, prompts: Sequence[Ids], end: int, slots: int, changes: Changes, firsts: Sequence[int]) -> Memory:
+    def _prefill_batch(
+        self, prompts: Sequence[Ids], end: int, slots: int, changes: Changes, firsts: Sequence[int]
+    ) -> Memory:
         """Rows share their tokens up to the first that is changed, so equal prompts are computed once."""
         memory: Memory = {}
         owners: dict[object, int] = {}
@@ -236,7 +261,7 @@ class Fast:
         return memory
 
 
-def _rows(layers: Sequence[Rows], rows: Int[Tensor, " token"]) -> Float[Tensor, "layer token d_model"]:
+def _rows(layers: Sequence[Activations], rows: Int[Tensor, " token"]) -> Float[Tensor, "layer token d_model"]:
     if not layers:
         return torch.empty(0, len(rows), 0, device=rows.device)
     found = layers[0].new_empty(len(layers), len(rows), layers[0].shape[1])
@@ -270,7 +295,7 @@ def _before_block(layer: int, _block: nn.Module, args: Any, kwargs: Any) -> Any:
     return (h, *args[1:]), kwargs
 
 
-def _grow(plan: Plan, layer: int, h: Rows) -> Rows:
+def _grow(plan: Plan, layer: int, h: Activations) -> Activations:
     """Add the rows that are born at this layer."""
     old, new = bisect_right(plan.born, layer - 1), bisect_right(plan.born, layer)
     newborn = h[plan.sources[old:new].to(h.device)]
