@@ -14,8 +14,10 @@ from benchmarks import timing
 from mi_emotions.data import builtin
 from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.server import application
+from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.chat import shared_prefix
-from mi_emotions.tasks.chatting import Chatting, Gauges
+from mi_emotions.tasks.chatting import ChatSession
+from mi_emotions.tasks.workbench import Workbench
 
 REPEATS = 5
 
@@ -35,10 +37,11 @@ def plain_pass(model, messages):
 
 
 def main(model: str = "smollm2-360m", out: Path = Path("results")):
-    bench = Chatting(me.Study(model=model, out=out))
+    bench = Workbench(me.Study(model=model, out=out), unchecked=True)
+    session = ChatSession(bench)
     for part in ("axes", "probes"):
-        bench.compute(part)
-    client = application(Actions(bench), "key").test_client()
+        session.compute(part)
+    client = application(Actions(session), "key").test_client()
 
     def token_times(messages, tab, max_tokens=1):
         view, start = (
@@ -62,9 +65,10 @@ def main(model: str = "smollm2-360m", out: Path = Path("results")):
             waits.append(token_times(messages, tab)[0])
         ours, plain = median(waits), plain_pass(bench.model(), messages)
         row[f"turn_{len(messages) // 2 + 1}"] = {"seconds": ours, "over_plain": ours / plain}
-    gauges, gaps = {"on": bench.gauges(), "off": Gauges()}, {"on": [], "off": []}
-    for name in [*gauges] * REPEATS:
-        bench.gauges = lambda _, name=name: gauges[name]
+    columns = {"on": session.columns(), "off": TokenColumns()}
+    gaps = {"on": [], "off": []}
+    for name in [*columns] * REPEATS:
+        session.columns = lambda _, name=name: columns[name]
         gaps[name] += torch.tensor(token_times(chat[:1], "", 20)).diff().tolist()
     on, off = map(median, gaps.values())
     row |= {"tokens_a_second": 1 / on, "cost_of_colours": 1 - off / on}

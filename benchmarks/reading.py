@@ -12,7 +12,7 @@ from mi_emotions.data.conversations import Message
 from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.readouts import SHARD_PROMPTS, pool
 from mi_emotions.models.agreement import relative_error
-from mi_emotions.models.directions import hook_name
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.store import chunks
 
 SETTINGS, BATCH, TURNS = Study().circumplex, 13, 20
@@ -20,7 +20,7 @@ SETTINGS, BATCH, TURNS = Study().circumplex, 13, 20
 
 def with_cache(bridge, prompts, layers, size):
     """Both readouts, stopping after the last layer that is read."""
-    names, pooled, device = [hook_name(layer) for layer in layers], [], next(bridge.parameters()).device
+    names, pooled, device = [HookSite(layer).hook_name for layer in layers], [], next(bridge.parameters()).device
     for batch in chunks(prompts, size):
         rows = [torch.tensor(prompt.ids, device=device) for prompt in batch]
         ids, mask = pad_sequence(rows, True), pad_sequence([*map(torch.ones_like, rows)], True)

@@ -22,7 +22,8 @@ from mi_emotions.data import builtin
 from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.server import application
 from mi_emotions.models.aliases import full_name, short_name
-from mi_emotions.tasks.chatting import Chatting
+from mi_emotions.tasks.chatting import ChatSession
+from mi_emotions.tasks.workbench import Workbench
 
 LONG = "Write a very long story about a lighthouse keeper, in twelve chapters."
 
@@ -41,11 +42,13 @@ class Features:
 
     def __init__(self, name, out, scratch):
         self.name, self.scratch, self.model = name, scratch, me.load(name)
-        self.precise, self.bench = self.model.precise(), Chatting(me.Study(model=name, out=out))
+        self.precise = self.model.precise()
+        self.bench = Workbench(me.Study(model=name, out=out), unchecked=True)
+        session = ChatSession(self.bench)
         for part in ("axes", "probes"):
-            self.bench.compute(part)
+            session.compute(part)
         self.plane, self.probe_set = self.bench.plane, self.bench.probes
-        self.client = application(Actions(self.bench), "key").test_client()
+        self.client = application(Actions(session), "key").test_client()
         for model in (self.model, self.precise):
             me.flip_test(model, triples=builtin.triples()[:1])  # which checks it
 
@@ -138,7 +141,7 @@ class Features:
             out = Path(tempfile.mkdtemp(dir=self.scratch))
             needs = ("circumplex", "probes") if work[0] in ("steering", "behaviour", "read", "generate") else ()
             for part in (*needs, "cache/checks"):
-                stored = self.bench.places.get(part, self.bench.folder / part)
+                stored = self.bench.runner.places.get(part, self.bench.runner.folder / part)
                 shutil.copytree(stored, out / short_name(self.name) / part)
             return command(*work, "--model", self.name, "--out", out)
         with timing.counting_products() as counts:

@@ -10,7 +10,8 @@ from calibration.models import random_model
 from calibration.worlds import COSTLY, Draw, World
 from mi_emotions.data import builtin
 from mi_emotions.experiments.probes import checks
-from mi_emotions.methods.probes import held_out_scores, placements
+from mi_emotions.methods.auroc import own_label_placements
+from mi_emotions.methods.probes import held_out_scores
 
 EMOTIONS, TOPICS, MESSAGES, TEMPLATES = 18, 12, 3, 16
 
@@ -24,7 +25,7 @@ def planted(
     random, one_hot = np.random.default_rng(seed), np.eye(EMOTIONS)
     labels, units = np.tile(range(EMOTIONS), TOPICS), np.repeat(range(TOPICS), EMOTIONS)
     ours, theirs = (
-        placements(
+        own_label_placements(
             held_out_scores(
                 torch.from_numpy(signal * one_hot[labels] + random.normal(size=(len(labels), EMOTIONS))),
                 labels,

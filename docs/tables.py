@@ -12,6 +12,7 @@ from pathlib import Path
 
 import mi_emotions as me
 from calibration.tables import RECORD, coverage_rows, markdown, verdict_rows
+from docs import keywords
 from mi_emotions.framework import comparison
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.settings import Settings
@@ -19,6 +20,7 @@ from mi_emotions.framework.settings import Settings
 DOCS = Path(__file__).parent
 ROOT = DOCS.parent
 RECORDED = ROOT / "experiments" / "recorded"
+KEYWORDS = ROOT / "mi_emotions" / "experiments" / "keywords.py"
 OUTPUTS = RECORDED / "outputs.json"
 MODELS = ("smollm2-135m", "smollm2-360m", "smollm2-1.7b")
 EXAMPLE = re.compile(r"```(sh|python)\n([^`]*)```\n\n<!-- output (\w+) -->")
@@ -141,7 +143,7 @@ def pages():
         text = FIGURE.sub(lambda mark: f"{mark[1]}{figure(*mark.groups()[1:])}<!---->", text)
         return BLOCK.sub(lambda mark: f"<!-- {mark[1]} -->\n\n{tables[mark[1]]}\n<!-- end -->", text)
 
-    return {page: filled(text) for page, text in texts.items()}
+    return {page: filled(text) for page, text in texts.items()} | {KEYWORDS: keywords.module()}
 
 
 if __name__ == "__main__":

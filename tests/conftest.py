@@ -14,7 +14,8 @@ import mi_emotions as me
 from mi_emotions.cli import app
 from mi_emotions.data import builtin
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.tasks.chatting import Chatting
+from mi_emotions.tasks.chatting import ChatSession
+from mi_emotions.tasks.workbench import Workbench
 
 RESULTS = {name: EXPERIMENTS[name].code.result for name in me.Study().experiments}
 
@@ -137,9 +138,15 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def bench(finished, folders, study_file, tmp_path_factory):
+def session(finished, folders, study_file, tmp_path_factory):
     """What `explore` has when everything is stored."""
     out = shutil.copytree(finished, tmp_path_factory.mktemp("explore") / finished.name).parent
-    bench = Chatting(me.Study.from_file(study_file, model=str(folders / "gemma"), out=out), layer=3, unchecked=True)
-    bench.compute("probes")
-    return bench
+    study = me.Study.from_file(study_file, model=str(folders / "gemma"), out=out)
+    session = ChatSession(Workbench(study, layer=3, unchecked=True))
+    session.compute("probes")
+    return session
+
+
+@pytest.fixture(scope="session")
+def bench(session):
+    return session.bench

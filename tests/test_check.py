@@ -7,6 +7,7 @@ from conftest import cli
 
 import mi_emotions as me
 from mi_emotions.models import edits, fast, packing
+from mi_emotions.models.hook_sites import HookSite
 
 
 def fresh(family="llama"):
@@ -63,7 +64,7 @@ def test_steering_site(monkeypatch):
     class OneLayerLate(edits.BatchEdits):
         def __init__(self, *given):
             super().__init__(*given)
-            self.changes = {layer + 1: change for layer, change in self.changes.items()}
+            self.changes = {HookSite(site.layer + 1): change for site, change in self.changes.items()}
 
     monkeypatch.setattr("mi_emotions.models.model.BatchEdits", OneLayerLate)
     assert failed(fresh()) == {"steering site"}

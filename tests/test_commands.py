@@ -190,7 +190,7 @@ def test_generate_streams_what_the_library_gives(stored, finished, folders, stud
         study_file,
         *stored,
     )
-    assert plain != steered and f"[unsteered]\n{plain}\n" in said and f"]\n{steered}\n" in said
+    assert plain != steered and f"[unsteered]\n{plain}\n" in said and said.endswith(f"]\n{steered}\n")
 
 
 def test_compare(stored, finished):

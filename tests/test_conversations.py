@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.data.conversations import messages_of
 from mi_emotions.data.texts import Texts
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
 
 TEXTS = [
@@ -69,10 +70,7 @@ def test_a_conversation_goes_wherever_a_text_does(model):
     assert_close(model.cache([one, chat()], [2])[2][0], model.cache(TEXTS[0], [2])[2][0])
     assert_close(model.patch([one], [chat(["Hi."])], metric).effects, model.patch(TEXTS[0], "Hi.", metric).effects)
     reply = model.generate(one, 6)[0]
-    assert (
-        "".join(model.stream(one, 6)) == reply.rstrip("\ufffd")
-        and model.generate(chat([TEXTS[0], "Oh"]), 6)[0] != reply
-    )
+    assert "".join(model.stream(one, 6)) == reply and model.generate(chat([TEXTS[0], "Oh"]), 6)[0] != reply
 
 
 @pytest.mark.parametrize("name", ["Gemma 3", "Llama", "Qwen2.5", "Qwen3", "GPT-2"])
@@ -84,7 +82,10 @@ def test_walking_the_turns_equals_running_each_alone(name, pack_rows):
         model.chat.turn(messages[:end], "Well?", "It is") for end in range(2, len(messages) + 1)
     ] + model.prompts("Hi.")
     assert_close(
-        list(model.walk(prompts, [1, 3])), list(HookedBackend(model.lens).walk(prompts, [1, 3])), atol=1e-4, rtol=1e-4
+        list(model.walk(prompts, [1, 3])),
+        list(HookedBackend(model.lens).walk(prompts, [HookSite(1), HookSite(3)])),
+        atol=1e-4,
+        rtol=1e-4,
     )
 
 

@@ -14,15 +14,17 @@ from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.server import application, listen
 from mi_emotions.models.backend import KVCache
 from mi_emotions.models.generation import Request, stream_tokens
-from mi_emotions.tasks.chatting import Chatting
+from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.tasks.chatting import ChatSession
+from mi_emotions.tasks.workbench import Workbench
 
 TALK = chat(["The boiler broke again.", "That sounds cold.", "It is, and nobody comes."])
 
 
 @pytest.fixture
-def ask(bench):
+def ask(session, bench):
     client = application(
-        Actions(bench, ["--model", str(bench.study.model), "--out", str(bench.study.out), "--unchecked"]), "key"
+        Actions(session, ["--model", str(bench.study.model), "--out", str(bench.study.out), "--unchecked"]), "key"
     ).test_client()
 
     def events(action, **view):
@@ -37,14 +39,14 @@ def texts(events):
 
 
 def test_a_recalled_prefix_and_watching_change_no_token(each_model):
-    model, kv_cache, watched = each_model, KVCache(), {1: None, 2: None}
+    model, kv_cache, watched = each_model, KVCache(), {HookSite(1): None, HookSite(2): None}
     for turns in (TALK[:1], TALK, chat(["Something else."])):
         prompt = model.chat.transcript(turns)
         requests = [Request(prompt, 1), Request(prompt, 1, model.steering_edits(direction(model), 3))]
         made = torch.stack([*stream_tokens(model.backend, requests, 6, 0.7, watched, kv_cache)], 1)
         assert made.equal(torch.stack([*stream_tokens(model.backend, requests, 6, 0.7)], 1))
         seen = model.cache([prompt.followed_by(made[0, :-1].tolist())], [2])[2][0][-1]
-        torch.testing.assert_close(watched[2][0], seen, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(watched[HookSite(2)][0], seen, atol=1e-3, rtol=1e-3)
         assert kv_cache.ids == prompt.ids[:-1]
 
 
@@ -73,12 +75,12 @@ def test_the_numbers_are_those_of_read_and_colour(ask, bench):
 
 
 def test_the_layer_and_range_that_steering_measured_are_used(bench, finished):
-    dose, own = me.Steering.load(finished / "steering").numbers.dose["valence"], Chatting(bench.study, unchecked=True)
-    assert (
-        own.axis("valence").layer == dose.layer
-        and own.fluent_range(own.plane.axes_at(dose.layer).valence) == dose.usable
-    )
-    assert own.fluent_range(own.plane.axes_at((dose.layer + 1) % 4).valence) is None
+    dose = me.Steering.load(finished / "steering").numbers.dose["valence"]
+    own = Workbench(bench.study, unchecked=True)
+    session = ChatSession(own)
+    assert own.axis("valence").layer == dose.layer
+    assert session.fluent_range(own.plane.axes_at(dose.layer).valence) == dose.usable
+    assert session.fluent_range(own.plane.axes_at((dose.layer + 1) % 4).valence) is None
 
 
 def test_a_click_on_the_plane_steers_to_that_point(ask, bench):
@@ -132,21 +134,21 @@ def test_bad_input_gets_a_message(ask, action, view, message):
     assert message in [*ask(action, **view)][-1]["error"]
 
 
-def test_it_answers_only_its_own_page_on_loopback(ask, bench):
+def test_it_answers_only_its_own_page_on_loopback(ask, session):
     get, post = ask.client.get, ask.client.post
     assert "default-src 'self'" in get("/key/").headers["Content-Security-Policy"]
     assert {get(url).status_code for url in ("/", "/other/", "/key/server.py", "/key/../pyproject.toml")} == {404}
     assert get("/key/", headers={"Host": "rebound.example"}).status_code == 400
     assert post("/key/about", json={}, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     assert post("/key/about", data="{}").status_code == 403 and post("/key/_pushes", json={}).status_code == 404
-    server, address = listen(Actions(bench), 0)
+    server, address = listen(Actions(session), 0)
     with server:
         assert server.socket.getsockname()[0] == "127.0.0.1" and len(address.split("/")[3]) >= 16
 
 
 def test_what_is_missing_is_named_and_computed_only_when_asked(folders, study_file, tmp_path, no_figures):
     study = me.Study.from_file(study_file, model=str(folders / "gemma"), out=tmp_path)
-    client = application(Actions(Chatting(study, unchecked=True)), "key").test_client()
+    client = application(Actions(ChatSession(Workbench(study, unchecked=True))), "key").test_client()
 
     def ask(action, **view):
         return [*map(json.loads, client.post(f"/key/{action}", json={"messages": TALK} | view).response)]
@@ -155,5 +157,6 @@ def test_what_is_missing_is_named_and_computed_only_when_asked(folders, study_fi
     assert "compute them first" in ask("reply", steer={"valence": 1})[0]["error"]
     assert all(event["total"] for event in ask("compute", name="axes")) and ask("ranges")[0]["valence"] is None
     assert ask("compute", name="valence") and ask("about")[0]["missing"] == ["probes", "features"]
-    (low, high), again = ask("ranges")[0]["valence"], Chatting(study, unchecked=True)
-    assert low <= 0 <= high and again.fluent_range(again.axes.valence) == [low, high]
+    low, high = ask("ranges")[0]["valence"]
+    again = ChatSession(Workbench(study, unchecked=True))
+    assert low <= 0 <= high and again.fluent_range(again.bench.axes.valence) == [low, high]

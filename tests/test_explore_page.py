@@ -56,8 +56,8 @@ class Page:
 
 
 @pytest.fixture
-def page(browser, bench, tmp_path):
-    server, address = listen(Actions(bench), 0)
+def page(browser, session, tmp_path):
+    server, address = listen(Actions(session), 0)
     Thread(target=server.serve_forever, daemon=True).start()
     browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})
     browser.set_window_size(1300, 1000)
@@ -75,7 +75,7 @@ def page(browser, bench, tmp_path):
 
 
 @pytest.fixture
-def endless(bench, monkeypatch):
+def endless(session, monkeypatch):
     """A model that repeats the awkward text until it is stopped, which sets the event."""
     stopped = Event()
 
@@ -87,7 +87,7 @@ def endless(bench, monkeypatch):
         finally:
             stopped.set()
 
-    monkeypatch.setattr(bench, "replies", replies)
+    monkeypatch.setattr(session, "replies", replies)
     return stopped
 
 
@@ -114,9 +114,9 @@ def test_chat_steer_by_keyboard_and_click_compare_and_save(page, bench, tmp_path
         page[button].click()
         page.until((tmp_path / name).exists)
     assert json.loads((tmp_path / "conversation.jsonl").read_text()) == {"messages": chat([AWKWARD, plain])}
-    table = me.read(bench.model(), bench.axes, tmp_path / "conversation.jsonl")
+    table = me.read(bench.model(), bench.axes, tmp_path / "conversation.jsonl", unchecked=True)
     assert table["emotion"][0] in page.texts(".head")[0]
-    assert me.Direction.load(tmp_path / "direction.safetensors", bench.steering_layer).scale > 0
+    assert me.Direction.load(tmp_path / "direction.safetensors", bench.axes.site.layer).scale > 0
 
 
 def test_stop_keeps_the_part_that_was_written(page, endless):

@@ -17,7 +17,6 @@ from conftest import RESULTS, cli, direction
 import mi_emotions as me
 from mi_emotions import progress
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.framework.study import Shared
 from mi_emotions.models import hardware, private
 from mi_emotions.models.logit_lens import logit_directions
 
@@ -32,6 +31,7 @@ FUNCTIONS = {
     "probes": me.probes,
     "behaviour": me.behaviour,
     "effect": me.effect,
+    "geometry": me.geometry,
 }
 
 
@@ -93,7 +93,6 @@ def test_a_name_that_is_taken_or_a_file_with_no_experiment_is_refused(example):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function_has_a_keyword_for_each_of_its_settings(name):
     assert set(EXPERIMENTS[name].settings.model_fields) <= set(inspect.signature(FUNCTIONS[name]).parameters)
-    assert set(Shared.__annotations__) == set(me.Study.model_fields) - {"model", "out", "experiments"}
 
 
 def test_public_functions_describe_their_arguments_and_give_an_example():

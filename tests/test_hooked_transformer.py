@@ -37,7 +37,10 @@ def hooked():
 def test_it_gives_the_same_numbers_as_the_transformers_model(hooked, study):
     ours, expected = me.load(hooked), wrapped("qwen2")
     assert (
-        ours.lens is hooked and ours.packed is None and expected.packed and all(check.passed for check in me.check(ours))
+        ours.lens is hooked
+        and ours.packed is None
+        and expected.packed
+        and all(check.passed for check in me.check(ours))
     )
     assert_close(
         ours.cache(["Hi.", "A longer prompt than that."]),

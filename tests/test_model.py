@@ -14,6 +14,7 @@ import mi_emotions as me
 from mi_emotions.methods.readouts import pool
 from mi_emotions.models import hardware, lens
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend, batches_by_length
 from mi_emotions.models.logit_lens import logit_directions
 
@@ -35,7 +36,7 @@ def test_a_short_prompt_beside_a_long_one_matches_transformers_alone(family, eac
     network = tiny.model(family)
     prompts = [Prompt(p.ids, max(p.start, 1), p.stop) for p in each_model.prompts(["Hi.", LONG, "Hi."])]
     backend = each_model.packed if path == "fast" else HookedBackend(each_model.lens)
-    traces = dict(backend.trace(prompts, range(4), True, {}))
+    traces = dict(backend.trace(prompts, [*map(HookSite, range(4))], True, {}))
     scores = each_model.score(prompts, lambda logits: logits)
     for at, prompt in enumerate(prompts):
         expected = reference(network, prompt.ids)
@@ -52,7 +53,7 @@ def test_pad_and_stop_ids_inside_a_prompt_are_attended_to(path):
     end = model.chat.tokenizer.eos_token_id
     prompts = [Prompt((0, end, 9, 0, end, 7, end), 1, 7), model.chat.prompt(LONG)]
     backend = model.packed if path == "fast" else HookedBackend(model.lens)
-    found = dict(backend.trace(prompts, [3], False, {}))[0].residuals
+    found = dict(backend.trace(prompts, [HookSite(3)], False, {}))[0].residuals
     assert_close(found, reference(tiny.model("llama"), prompts[0].ids).hidden_states[3], **CLOSE)
 
 

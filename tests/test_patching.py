@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.models import patching
 from mi_emotions.models.backend import Branch, Metric
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.packing import pack_branches, pack_prompts
 
@@ -28,7 +29,9 @@ def difference(logits):
 @pytest.mark.parametrize("positions", ["last", "each", "all"])
 def test_fast_equals_plain_with_unequal_lengths_beyond_the_window(each_model, positions):
     pairs = [(a.ids, b.ids) for a, b in zip(each_model.prompts(CLEAN), each_model.prompts(CORRUPTED), strict=True)]
-    plain = patching.sweep(HookedBackend(each_model.lens), pairs, range(4), Metric(difference), positions)
+    plain = patching.sweep(
+        HookedBackend(each_model.lens), pairs, [HookSite(layer) for layer in range(4)], Metric(difference), positions
+    )
     fast = each_model.patch(CLEAN, CORRUPTED, difference, positions)
     assert_close(vars(fast), vars(plain), **CLOSE)
     assert fast.effects[0].nan_to_num().abs().max() > 0.01
@@ -54,7 +57,9 @@ def test_with_equal_lengths_all_positions_recover_the_whole_gap_at_each_layer(ea
 
 def test_a_prompt_patched_with_itself_gives_zero(each_model):
     ids = each_model.chat.prompt(CLEAN[0]).ids
-    scores = each_model.run([[Branch(ids), *(Branch(ids, layer, 2, donor=ids) for layer in range(4))]], difference)
+    scores = each_model.run(
+        [[Branch(ids), *(Branch(ids, HookSite(layer), 2, donor=ids) for layer in range(4))]], difference
+    )
     assert_close(scores[1:], scores[:1].expand(4), **CLOSE)
     swept = each_model.patch(CLEAN, CORRUPTED, difference)
     assert swept.gaps[2] == 0 and not swept.effects[2].any()
@@ -71,7 +76,7 @@ def test_any_prompts_in_packs_of_any_size_equal_the_plain_loop(pairs, budget, po
         patch.setattr(model.packed, "pack_rows", budget)
         patch.setattr("mi_emotions.models.attention.BLOCK", 1 + budget % 7)
         fast, plain = (
-            patching.sweep(b, pairs, [0, 2], Metric(difference), positions)
+            patching.sweep(b, pairs, [HookSite(0), HookSite(2)], Metric(difference), positions)
             for b in (model.packed, HookedBackend(model.lens))
         )
     assert_close(vars(fast), vars(plain), **CLOSE)
@@ -91,12 +96,12 @@ def test_each_row_of_a_pack_sees_exactly_its_own_prefix(texts, budget):
 
 def test_a_long_prompt_is_not_run_again_for_each_layer():
     ids = tuple(range(2000))
-    assert len(list(pack_branches([[Branch(ids, layer, 1999, donor=ids[1:]) for layer in range(32)]]))) == 1
+    assert len(list(pack_branches([[Branch(ids, HookSite(layer), 1999, donor=ids[1:]) for layer in range(32)]]))) == 1
 
 
 def test_a_packed_push_equals_steering(each_model):
     push, ids = direction(each_model), each_model.chat.prompt(CLEAN[0]).ids
-    packed = each_model.run([[Branch(ids, 2, len(ids) - 1, push=3 * push.scale * push.vector)]], difference)
+    packed = each_model.run([[Branch(ids, HookSite(2), len(ids) - 1, push=3 * push.scale * push.vector)]], difference)
     with each_model.steer(push, 3):
         assert_close(each_model.score(CLEAN[0], difference), packed, **CLOSE)
 

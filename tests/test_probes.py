@@ -18,7 +18,8 @@ import mi_emotions as me
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.materials.stories import names_emotion
-from mi_emotions.methods.probes import NeutralSpace, held_out_scores, placements
+from mi_emotions.methods.auroc import own_label_placements
+from mi_emotions.methods.probes import NeutralSpace, held_out_scores
 
 
 def test_the_wide_set_keeps_its_promises():
@@ -39,13 +40,15 @@ def test_the_wide_set_keeps_its_promises():
 def test_placements_average_to_the_auroc():
     random = np.random.default_rng(0)
     scores, labels = random.integers(0, 9, (60, 4)).astype(float), random.integers(0, 4, 60)
-    assert placements(scores, labels)[labels == 2].mean() == pytest.approx(roc_auc_score(labels == 2, scores[:, 2]))
+    assert own_label_placements(scores, labels)[labels == 2].mean() == pytest.approx(
+        roc_auc_score(labels == 2, scores[:, 2])
+    )
 
 
 def test_held_out_scores_cannot_learn_noise_or_a_topic():
     labels, units = np.tile(range(10), 12), np.repeat(range(12), 10)
     x = torch.randn(120, 500, generator=torch.Generator().manual_seed(0))
-    assert placements(held_out_scores(x, labels, 10, units), labels).mean() == pytest.approx(0.5, abs=0.1)
+    assert own_label_placements(held_out_scores(x, labels, 10, units), labels).mean() == pytest.approx(0.5, abs=0.1)
 
 
 def test_neutral_components_are_projected_out_and_set_the_unit():

@@ -7,6 +7,7 @@ again in an empty one. Those that do not notice are run afresh at the end, with 
 import csv
 import json
 import random
+import re
 import shutil
 import tempfile
 from collections import defaultdict
@@ -136,7 +137,7 @@ def edited(path):
         return text.replace("Today", "The").encode()
     if path.name == "ratings.csv":
         return text.replace("sad,2", "sad,6").encode()
-    return text.replace(" the ", " that ").replace(" a ", " one ").encode()
+    return re.sub("([a-z]{3}) ", r"\1 so ", text).encode()
 
 
 @contextmanager
@@ -290,8 +291,9 @@ def test_the_changes_cover_every_setting():
 
 
 @pytest.mark.release
-def test_every_change_in_turn(world):
-    check_in_turn(CHANGES, COMMANDS)
+@pytest.mark.parametrize("of_files", [False, True], ids=["settings", "files"])
+def test_every_change_in_turn(of_files, world):
+    check_in_turn([(options, file) for options, file in CHANGES if bool(file) == of_files], COMMANDS)
 
 
 def test_some_changes_in_turn(world):

@@ -108,14 +108,17 @@ def test_a_long_reply_from_a_growing_cache_equals_running_the_whole_text(each_mo
     assert reply == logits.argmax(-1).tolist()
 
 
-def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_gives(bench):
-    talk, thread, gauges, rows = messages_of(chat([f"{text} " * 4 for text in TEXTS * 3])), Thread(), bench.gauges(), []
+def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_gives(session, bench):
+    talk = messages_of(chat([f"{text} " * 4 for text in TEXTS * 3]))
+    thread = Thread()
+    columns = session.columns()
+    rows = []
     counter = bench.model().packed.blocks[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
     with counter:
         for messages in (talk[:-1], talk, [*talk[:3], talk[5]]):
             rows.clear()
-            found, cost = bench.turns(messages, gauges, thread), sum(rows)
-            expected = bench.turns(messages, gauges, Thread())
+            found, cost = session.turns(messages, columns, thread), sum(rows)
+            expected = session.turns(messages, columns, Thread())
             assert [turn.tokens for turn in found] == [turn.tokens for turn in expected]
             for one, other in zip(found, expected, strict=True):
                 assert_close((one.values, one.reading.probes), (other.values, other.reading.probes), atol=1e-3, rtol=0)

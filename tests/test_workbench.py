@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import mi_emotions as me
 from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.view import TabState
-from mi_emotions.tasks.chatting import Chatting
+from mi_emotions.tasks.chatting import ChatSession
+from mi_emotions.tasks.workbench import Workbench
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 RESULTS = Path("results/gemma")
@@ -29,7 +30,7 @@ def run(finished, folders, tmp_path, monkeypatch):
 
 @pytest.fixture
 def page(run, folders):
-    return lambda **options: Chatting(me.Study(model=str(folders / "gemma")), **options)
+    return lambda **options: ChatSession(Workbench(me.Study(model=str(folders / "gemma")), **options))
 
 
 def exported(run, *words):
@@ -48,7 +49,7 @@ def test_a_feature_is_that_of_the_sae_that_was_browsed(options, run, page, study
     browsed, before = me.TrainedSae.load(RESULTS / "sae"), stored_results()
     direction, said = exported(run, "--feature", 5)
     assert_close(direction.step, browsed.feature(5).step)
-    assert_close(page().feature(5).step, browsed.feature(5).step)
+    assert_close(page().bench.feature(5).step, browsed.feature(5).step)
     source = f"Using the SAE in {RESULTS}/sae, which has {browsed.numbers.width} features at layer {direction.layer}"
     assert source in said and source in run("generate", "Hi.", "--feature", 5, "--max-tokens", 1)
     assert stored_results() == before
@@ -103,7 +104,7 @@ def test_the_probes_are_those_that_were_last_fitted(run, page, study_file, folde
         expected = me.read(folders / "gemma", me.Circumplex.load(RESULTS / "circumplex").axes, "Hi.", probes=probes)
         assert pd.read_csv("out.csv")["sad"][0] == pytest.approx(expected["sad"][0], abs=1e-3)
         assert f"probes in {RESULTS}/probes, from 156 stories of your own, at layer {layer}" in said
-        assert page().probes.numbers.layer == layer and stored_results() == before
+        assert page().bench.probes.numbers.layer == layer and stored_results() == before
 
 
 def test_the_axes_are_the_last_ones_unless_others_are_named(run, study_file, folders):
@@ -153,7 +154,7 @@ def plant_tested_layers(layers):
 
 @pytest.mark.parametrize("layers", [{"valence": 3, "arousal": 1}, {"valence": 1, "arousal": 2}])
 def test_each_axis_steers_as_it_was_tested_in_every_command(layers, run, page):
-    plane, bench = plant_tested_layers(layers), page(unchecked=True)
+    plane, bench = plant_tested_layers(layers), page(unchecked=True).bench
     for label, layer in layers.items():
         expected = 2 * plane.axes_at(layer).axis(label)
         direction, said = exported(run, f"--{label}", 2)

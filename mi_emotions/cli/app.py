@@ -65,7 +65,8 @@ def _option(setting: str) -> Parameter:
         default = f" Default: {field.default}." * isinstance(field.default, int | float | str)
         about = " ".join(f"{field.description}{default}".replace("`", "").split())
     if field and field.annotation is bool:
-        flag = typer.Option(f"--{name.replace('_', '-')}", help=about)
+        spelled = name.replace("_", "-")
+        flag = typer.Option(f"--{spelled}/--no-{spelled}" if field.default else f"--{spelled}", help=about)
         return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[bool | None, flag])
     kind = list[str] if name in JOINED or marked(owner, name, RowsMark) else str
     return Parameter(

@@ -10,6 +10,7 @@ import typer
 
 from mi_emotions.cli.app import INPUTS, MODEL, command
 from mi_emotions.errors import CheckError, InputError
+from mi_emotions.experiments.geometry import GEOMETRY
 from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
 from mi_emotions.framework.study import Study
 from mi_emotions.models.frozen_weights import frozen_weights
@@ -76,10 +77,10 @@ def run_own(
     study: Study, file: Annotated[Path, typer.Argument(help="A Python file that declares experiments.")]
 ) -> None:
     """Run your own experiments, with resuming, provenance and a report."""
-    _run(study, [one for one in EXPERIMENTS.values() if not one.is_built_in and one.source == file])
+    _run(study, [one for one in EXPERIMENTS.values() if one.is_declared_in(file)])
 
 
-@command("out", "seed", "columns")
+@command("out", "seed", "columns", "geometry.components", "geometry.rescale_outliers")
 def geometry(
     study: Study,
     file: Annotated[
@@ -88,15 +89,13 @@ def geometry(
     ratings: Annotated[
         list[str] | None, typer.Option(help="Tables of human ratings. Default: the bundled ones.")
     ] = None,
-    components: Annotated[int, typer.Option(help="How many principal components are tested.")] = 4,
     remove_neutral: Annotated[
         bool, typer.Option("--remove-neutral", help="Project out the file's neutral array.")
     ] = False,
-    rescale_outliers: Annotated[bool, typer.Option(help="Scale outsized dimensions down first.")] = True,
 ) -> None:
     """Test for a circumplex in activations that were captured elsewhere."""
-    from mi_emotions.experiments.geometry import geometry as find
-    from mi_emotions.experiments.geometry.run import read_arrays
+    from mi_emotions.experiments.geometry.activations import read_arrays
+    from mi_emotions.experiments.geometry.run import geometry as find
     from mi_emotions.framework.folders import Findings
     from mi_emotions.framework.reporting import keep
 
@@ -106,8 +105,7 @@ def geometry(
     arrays |= {"ratings": ratings or None, "neutral": arrays["neutral"] if remove_neutral else None}
     found = find(
         **arrays,
-        components=components,
-        rescale_outliers=rescale_outliers,
+        **GEOMETRY.of(study).model_dump(),
         columns=study.columns,
         name=file.stem,
         seed=study.seed,

@@ -172,7 +172,8 @@ def explore(
 
     from mi_emotions.explore.actions import Actions
     from mi_emotions.explore.server import listen
-    from mi_emotions.tasks.chatting import Chatting
+    from mi_emotions.tasks.chatting import ChatSession
+    from mi_emotions.tasks.workbench import Workbench
 
     options = [
         f"--{name.replace('_', '-')}" + f"={one}" * (one is not True)
@@ -180,7 +181,7 @@ def explore(
         for one in (given if isinstance(given, list | tuple) else [given])
         if name not in ("port", "layer", "seed") and one not in (None, False)
     ]
-    with Chatting(study, axes, layer, unchecked) as bench:
-        server, address = listen(Actions(bench, options), port)
+    with Workbench(study, axes, layer, unchecked) as bench:
+        server, address = listen(Actions(ChatSession(bench), options), port)
         print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
         server.serve_forever()

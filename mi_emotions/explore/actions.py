@@ -15,8 +15,9 @@ from mi_emotions import progress
 from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError
 from mi_emotions.explore.view import Steer, TabState, as_command, as_python
+from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
-from mi_emotions.tasks.chatting import Chatting, Gauges, Thread
+from mi_emotions.tasks.chatting import ChatSession, Thread
 from mi_emotions.tasks.exporting import export
 from mi_emotions.tasks.reading import TextRater
 from mi_emotions.tasks.workbench import Pushes
@@ -28,12 +29,16 @@ NAMES = ("about", "compute", "ranges", "toward", "reply", "read", "prepare", "op
 
 
 class Actions:
-    def __init__(self, bench: Chatting, options: Sequence[str] = ()) -> None:
-        self.bench, self.options, self._threads = bench, options, OrderedDict[str, Thread]()
+    def __init__(self, session: ChatSession, options: Sequence[str] = ()) -> None:
+        """`options` are those of the command line that chose the model and its results."""
+        self.session = session
+        self.bench = session.bench
+        self.options = options
+        self._threads: OrderedDict[str, Thread] = OrderedDict()
 
     def about(self, view: TabState) -> Events:
         bench, about = self.bench, dict[str, Any](axes=None, probes=[], emotions=[], features=0)
-        if "axes" in bench.at_hand:
+        if "axes" in self.session.at_hand:
             axes = bench.axes
             tokens = bench.plane.all_axes["tokens"]
             points = axes.ratings(axes.centre + axes.vectors).tolist()
@@ -46,63 +51,63 @@ class Actions:
                 "colours": [label for label in tokens.labels if bench.unchecked or label not in tokens.failures],
             }
             about["emotions"] = list(axes.emotions)
-        if "probes" in bench.at_hand:
+        if "probes" in self.session.at_hand:
             table = bench.probes.emotions
             about["probes"] = table.loc[:, ["emotion", "auroc", "word_auroc", "beats_words"]].to_dict("records")
             about["emotions"] += sorted(name for name in table["emotion"] if not bench.is_of_the_axes(name))
-        if "features" in bench.at_hand:
-            about["features"] = bench.sae.dictionary.d_sae
+        if "features" in self.session.at_hand:
+            about["features"] = bench.sae.d_sae
         yield about | {
             "model": bench.model().name,
             "seed": bench.study.seed,
             "sources": bench.said,
-            "missing": [name for name in bench.parts if name not in bench.at_hand],
+            "missing": [name for name in self.session.parts if name not in self.session.at_hand],
         }
 
     def compute(self, view: TabState) -> Events:
         """A missing part, or the fluent range of one of the controls."""
-        if view.name in self.bench.parts:
-            yield from _with_progress(lambda: self.bench.compute(view.name))
+        if view.name in self.session.parts:
+            yield from _with_progress(lambda: self.session.compute(view.name))
         elif direction := self._controls(view).get(view.name):
-            yield from _with_progress(lambda: self.bench.fluent_range(direction, measure=True))
+            yield from _with_progress(lambda: self.session.fluent_range(direction, measure=True))
         else:
             raise InputError(f"There is nothing named {view.name!r} to compute.")
 
     def ranges(self, view: TabState) -> Events:
-        yield {name: self.bench.fluent_range(direction) for name, direction in self._controls(view).items()}
+        yield {name: self.session.fluent_range(direction) for name, direction in self._controls(view).items()}
 
     def toward(self, view: TabState) -> Events:
         self._require("axes")
         bench = self.bench
         strengths = [
-            bench.steering_axes(label).toward(*view.point)[at] if label in bench.steerable else 0
+            bench.steering_axes(label).toward(*view.point)[at] if label in self.session.steerable else 0
             for at, label in enumerate(bench.axes.labels)
         ]
         yield {"strengths": strengths}
 
     def reply(self, view: TabState) -> Events:
-        pushes, gauges, messages = self._pushes(view.steer), self._gauges(view), view.conversation
+        pushes, columns, messages = self._pushes(view.steer), self._columns(view), view.conversation
         rows = [[], pushes] if view.compare and pushes else [pushes]
         yield {
-            "names": gauges.names,
+            "names": columns.titles,
             "titles": [_title(row) for row in rows],
         }
-        for step in self.bench.replies(
-            messages, rows, gauges, self._thread(view).kv_cache, view.max_tokens, view.temperature, view.seed
+        for step in self.session.replies(
+            messages, rows, columns, self._thread(view).kv_cache, view.max_tokens, view.temperature, view.seed
         ):
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
     def read(self, view: TabState) -> Events:
         yield from [{}, {}]  # a request that was given up while it waited ends at these writes
-        gauges, messages = self._gauges(view), view.conversation
+        columns, messages = self._columns(view), view.conversation
         turns = [
             {"reading": turn.reading and turn.reading._asdict(), "tokens": turn.tokens, "values": _rounded(turn.values)}
-            for turn in self.bench.turns(messages, gauges, self._thread(view))
+            for turn in self.session.turns(messages, columns, self._thread(view))
         ]
-        yield {"names": gauges.names, "turns": turns}
+        yield {"names": columns.titles, "turns": turns}
 
     def prepare(self, view: TabState) -> Events:
-        self.bench.prepare(view.conversation, self._thread(view).kv_cache)
+        self.session.prepare(view.conversation, self._thread(view).kv_cache)
         yield {}
 
     def open(self, view: TabState) -> Events:
@@ -136,7 +141,7 @@ class Actions:
         }
 
     def _require(self, part: str) -> None:
-        if part not in self.bench.at_hand:
+        if part not in self.session.at_hand:
             raise InputError(f"The {part} are not stored yet: compute them first.")
 
     def _pushes(self, steer: Steer) -> Pushes:
@@ -152,15 +157,15 @@ class Actions:
 
     def _controls(self, view: TabState) -> dict[str, Any]:
         """The direction of each slider."""
-        labels = self.bench.steerable if "axes" in self.bench.at_hand else ()
+        labels = self.session.steerable if "axes" in self.session.at_hand else ()
         steers = {axis: Steer.model_validate({axis: 1}) for axis in labels}
         steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
         return {name: pushes[0][0] for name, steer in steers.items() if (pushes := self._pushes(steer))}
 
-    def _gauges(self, view: TabState) -> Gauges:
+    def _columns(self, view: TabState) -> TokenColumns:
         if view.coloured_feature is not None:
             self._require("features")
-        return self.bench.gauges(view.coloured_feature)
+        return self.session.columns(view.coloured_feature)
 
     def _thread(self, view: TabState) -> Thread:
         self._threads[view.tab] = self._threads.pop(view.tab, Thread())

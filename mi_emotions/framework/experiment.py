@@ -7,10 +7,17 @@ from importlib import import_module
 from inspect import getfile
 from pathlib import Path
 from runpy import run_path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from mi_emotions.errors import InputError
 from mi_emotions.framework.settings import Settings
+
+if TYPE_CHECKING:
+    from mi_emotions.framework.job import Job
+    from mi_emotions.framework.runner import Runner
+    from mi_emotions.framework.study import Study
+    from mi_emotions.models.model_id import ModelId
+    from mi_emotions.report.blocks import Block, Summary
 
 R = TypeVar("R")
 S = TypeVar("S", bound=Settings)
@@ -43,13 +50,43 @@ class Code(Generic[R]):
         across: Gives more blocks for `compare`, from every model's result.
     """
 
-    run: Callable[..., R]
+    run: Callable[["Job[Any]"], R]
     result: type[R]
-    blocks: Callable[[R], Sequence[Any]] = lambda result: ()
-    summary: Callable[[Any, Any], Mapping[str, Sequence[Mapping[str, Any]]]] = lambda numbers, model: {}
+    blocks: Callable[[R], Sequence["Block"]] = lambda result: ()
+    summary: Callable[[Any, "ModelId"], "Summary"] = lambda numbers, model: {}
     panels: Sequence[Panel] = ()
-    prepare: Callable[[Any], object] = lambda runner: None
-    across: Callable[[Mapping[str, R]], Sequence[Any]] = lambda results: ()
+    prepare: Callable[["Runner"], object] = lambda runner: None
+    across: Callable[[Mapping[str, R]], Sequence["Block"]] = lambda results: ()
+
+
+@dataclass(frozen=True)
+class BuiltIn(Generic[R]):
+    """The `Code` of a built-in experiment, which is imported only when it is needed, since torch takes seconds.
+
+    Its package has three modules. `run` has `run`, and may have `prepare`. `result` has the class that is named here.
+    `report` has `blocks`, and may have `summary`, `PANELS` and `across`.
+    """
+
+    package: str
+    result_name: str
+
+    @property
+    def result(self) -> type[R]:
+        """The class of its results, for which neither `run` nor `report` is imported."""
+        return getattr(import_module(f"{self.package}.result"), self.result_name)
+
+    def __call__(self) -> Code[R]:
+        run = import_module(f"{self.package}.run")
+        report = import_module(f"{self.package}.report")
+        return Code(
+            run=run.run,
+            result=self.result,
+            blocks=report.blocks,
+            summary=getattr(report, "summary", Code.summary),
+            panels=getattr(report, "PANELS", Code.panels),
+            prepare=getattr(run, "prepare", Code.prepare),
+            across=getattr(report, "across", Code.across),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +117,7 @@ class Experiment(Generic[S, R]):
     settings: type[S] = Settings  # pyright: ignore[reportAssignmentType]
     uses: Sequence[str] = ()
     needs: Sequence["Experiment[Any, Any] | str"] = ()
-    skips: Callable[[Any], Sequence[str]] = field(default=lambda study: ())
+    skips: Callable[["Study"], Sequence[str]] = field(default=lambda study: ())
     tells: Sequence["Experiment[Any, Any]"] = ()
     options: Sequence[str] = ()
     local: Sequence[str] = ()
@@ -105,33 +142,30 @@ class Experiment(Generic[S, R]):
     def code(self) -> Code[R]:
         return self.load if isinstance(self.load, Code) else self.load()
 
-    @cached_property
+    @property
     def result(self) -> type[R]:
-        """The class of its results. That of a built-in one is found without importing what runs and draws it."""
-        if not self.is_built_in:
-            return self.code.result
-        module = import_module(f"{self.load.__module__}.result")
-        classes = [one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__]
-        return next(one for one in classes if hasattr(one, "findings"))
+        """The class of its results."""
+        if isinstance(self.load, BuiltIn):
+            return cast("BuiltIn[R]", self.load).result
+        return self.code.result
 
     @property
     def is_built_in(self) -> bool:
-        return not isinstance(self.load, Code) and self.load.__module__.startswith("mi_emotions.")
+        return isinstance(self.load, BuiltIn)
 
-    @property
-    def source(self) -> Path:
-        """The file that defines `run`, or that declares a built-in one."""
-        return Path(getfile(self.load if self.is_built_in else self.code.run))  # pyright: ignore[reportArgumentType]
+    def is_declared_in(self, file: Path) -> bool:
+        """Whether it is a researcher's own experiment whose `run` is defined in this file."""
+        return not self.is_built_in and Path(getfile(self.code.run)) == file
 
     @property
     def lineage(self) -> list["Experiment[Any, Any]"]:
         """All that it needs, directly or not, and then itself."""
         return list(dict.fromkeys([*(one for needed in self.needed for one in needed.lineage), self]))
 
-    def needed_in(self, study: Any) -> list["Experiment[Any, Any]"]:
+    def needed_in(self, study: "Study") -> list["Experiment[Any, Any]"]:
         return [one for one in self.needed if one.name not in self.skips(study)]
 
-    def of(self, study: Any) -> S:
+    def of(self, study: "Study") -> S:
         """Its settings in a study."""
         return getattr(study, self.name)
 
@@ -150,5 +184,5 @@ def declare_from(file: Path) -> None:
     if not file.is_file():
         raise InputError(f"{file} cannot be read: there is no such file.")
     run_path(str(file))
-    if not any(not one.is_built_in and one.source == file for one in EXPERIMENTS.values()):
+    if not any(one.is_declared_in(file) for one in EXPERIMENTS.values()):
         raise InputError(f"{file.name} declares no `Experiment` whose `run` it defines.")

@@ -1,7 +1,7 @@
 """One run of one experiment: the model that its study asks for, checked once, a store, and what it needs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from mi_emotions.models.checks import CHECKS
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.hardware import dtype_name
-from mi_emotions.models.loading import load
+from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
 from mi_emotions.models.model_id import ModelId, carried, require_layer
 from mi_emotions.store import Store, Tensors, gather
@@ -38,22 +38,79 @@ from mi_emotions.store import Store, Tensors, gather
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Subject:
+    """What a job studies, as its record names it. It is taken before the run, which may edit or steer the model."""
+
+    id: ModelId
+    dtype: str = "float32"
+    device: str = "cpu"
+    asked_dtype: str = "auto"
+    prompt_style: str = ""
+    tokenizer: str = ""
+    location: str = ""
+    notes: Sequence[str] = ()
+    """How the model differs from its files."""
+
+    @classmethod
+    def of(cls, model: Model) -> "Subject":
+        notes = []
+        if model.is_altered:
+            notes.append("The model was steered or had hooks of its own during this run.")
+        if model.is_edited:
+            notes.append(f"The weights of {model.name} were changed after they were loaded.")
+        return cls(
+            id=replace(model.id, revision=None) if model.is_altered else model.id,
+            dtype=dtype_name(model.dtype),
+            device=model.device.type,
+            asked_dtype=model.asked_dtype,
+            prompt_style=model.chat.style,
+            tokenizer=model.chat.digest,
+            location=model.location,
+            notes=notes,
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Job(Generic[S]):
     """What an experiment's `run` is given."""
 
     experiment: Experiment[S, Any]
-    model: Model
+    subject: Subject
     study: Study
+    """It notes which settings are read from it."""
     store: Store
     given: dict[str, Any]
     """The results at hand, by experiment, and any other argument that is no setting."""
-    model_id: ModelId
-    """That of the model as the run began, since a researcher's own experiment may edit it."""
     code: str
     """The `code_version` of the experiment as the run began."""
-    settings_read: set[str]
-    """The names of the settings that have been read from `study` so far."""
+    _model: Model | None
+
+    @classmethod
+    def create(
+        cls,
+        experiment: Experiment[S, Any],
+        subject: Model | Subject,
+        study: Study,
+        store: Store,
+        given: Mapping[str, Any],
+    ) -> "Job[S]":
+        """A job on a model that has been checked, or on activations that were captured elsewhere."""
+        return cls(
+            experiment=experiment,
+            subject=Subject.of(subject) if isinstance(subject, Model) else subject,
+            study=study.noting_reads(),
+            store=store,
+            given={name: value for name, value in given.items() if value is not None},
+            code=code_version(experiment),
+            _model=subject if isinstance(subject, Model) else None,
+        )
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            raise InputError(f"The {self.experiment.name} experiment has activations from elsewhere, and no model.")
+        return self._model
 
     def identity_parts(self) -> list[Any]:
         """For work that holds the job, and so may read any of this. Where the store is decides nothing."""
@@ -79,10 +136,9 @@ class Job(Generic[S]):
         that is interrupted goes on from the last whole batch. Read the files with `gather`."""
         return self.store.map(self.experiment.name, self.model, batches, work, label)
 
-    @frozen_weights()
     def record(self, numbers: Numbers, verdicts: Mapping[str, Verdict], notes: Sequence[str] = ()) -> Record:
         """The first field of the result: what was found, and all that is needed to find it again."""
-        model = self.model
+        subject = self.subject
         results = {name: given.record for name, given in self.given.items() if isinstance(given, Result)}
         arguments = {name: identity(given) for name, given in self.given.items() if name not in results}
 
@@ -100,19 +156,19 @@ class Job(Generic[S]):
             experiment=self.experiment.name,
             verdicts=dict(verdicts),
             figures=numbers.as_figures(),
-            notes=[*notes, *self._model_notes()],
-            model=self.model_id,
-            dtype=dtype_name(model.dtype),
-            device=model.device.type,
-            prompt_style=model.chat.style,
-            tokenizer=model.chat.digest,
+            notes=[*notes, *subject.notes, *self._carrying_notes()],
+            model=subject.id,
+            dtype=subject.dtype,
+            device=subject.device,
+            prompt_style=subject.prompt_style,
+            tokenizer=subject.tokenizer,
             versions=installed_versions(),
             code=self.code,
             data=data | input_hashes(self.experiment, self.study, own) | arguments,
             settings=settings | shareable(own),
             given={name: record.origin for name, record in results.items()},
             files={},
-            inputs=inputs | own | {"model": model.location} if has_all_inputs else None,
+            inputs=inputs | own | {"model": subject.location} if has_all_inputs else None,
         )
 
     def _inherited(self, settings: Json, experiment: str) -> Json:
@@ -120,16 +176,14 @@ class Job(Generic[S]):
 
     def _own_settings(self) -> Json:
         """Those that the experiment read, with the user's own rows and paths in them."""
-        names = {self.experiment.name, *HOW_IT_RAN, *self.experiment.uses, *self.settings_read} - set(WHERE_IT_RUNS)
-        return settings_of(self.study, names) | {"dtype": self.model.asked_dtype}
+        names = {self.experiment.name, *HOW_IT_RAN, *self.experiment.uses, *self.study.settings_read} - set(
+            WHERE_IT_RUNS
+        )
+        return settings_of(self.study, names) | {"dtype": self.subject.asked_dtype}
 
-    def _model_notes(self) -> list[str]:
-        """How the model differs from its files, and which of the things that were given are of other weights."""
+    def _carrying_notes(self) -> list[str]:
+        """A note for each thing that was given, and that was made on other weights."""
         notes = []
-        if self.model.is_altered:
-            notes.append("The model was steered or had hooks of its own during this run.")
-        if self.model.is_edited:
-            notes.append(f"The weights of {self.model.name} were changed after they were loaded.")
         for name, given in self.given.items():
             if isinstance(given, Result):
                 notes += self._carried(f"The {name} result", given.record.model)
@@ -138,36 +192,42 @@ class Job(Generic[S]):
         return notes
 
     def _carried(self, what: str, owner: ModelId) -> list[str]:
-        here = self.model_id.taking(owner)
+        here = self.subject.id.taking(owner)
         return [carried(what, here)] if here.carried_from else []
 
 
-def compute(
-    experiment: Experiment[Any, R],
-    model: Any,
-    study: Study | None = None,
-    store: Store | str | Path | None = None,
-    options: Mapping[str, Any] = {},
+@contextmanager
+def start_job(
+    experiment: Experiment[S, Any],
+    model: AnyModel,
+    study: Study | None,
+    store: Store | str | Path | None,
+    settings: Mapping[str, Any] = {},
     given: Mapping[str, Any] = {},
-) -> R:
-    """`options` change the study: any top-level setting, or any of the experiment's own."""
-    study = study_with(study, experiment.name, options)
-    model = load_for(model, study)
-    require_layers(experiment, study, model.n_layers, model.name)
-    model = model.precise() if experiment.precise else model
+) -> Iterator[Job[S]]:
+    """Load and check the model, and give the job to run inside the block.
+
+    `settings` change the study: any top-level setting, or any of the experiment's own. `given` has the results that
+    are at hand, by experiment, and any other arguments.
+    """
+    study = study_with(study, experiment.name, settings)
+    loaded = load_for(model, study)
+    require_layers(experiment, study, loaded.n_layers, loaded.name)
+    if experiment.precise:
+        loaded = loaded.precise()
+
     # Training needs gradients, whatever the caller has turned off. A researcher's own experiment may edit weights.
     with torch.inference_mode(False), torch.no_grad(), frozen_weights() if experiment.is_built_in else nullcontext():
-        read: set[str] = set()
-        job = Job(
-            experiment=experiment,
-            model=model,
-            study=study.noting_reads(read),
-            store=begin(model, store),
-            given={name: value for name, value in given.items() if value is not None},
-            model_id=replace(model.id, revision=None) if model.is_altered else model.id,
-            code=code_version(experiment),
-            settings_read=read,
-        )
+        with frozen_weights():
+            job = Job.create(experiment, loaded, study, checked_store(loaded, store), given)
+        yield job
+
+
+def compute(
+    experiment: Experiment[Any, R], model: Model, study: Study, store: Store, given: Mapping[str, Any] = {}
+) -> R:
+    """Run an experiment that is known only by its declaration."""
+    with start_job(experiment, model, study, store, given=given) as job:
         return experiment.code.run(job)
 
 
@@ -182,7 +242,7 @@ def require_layers(experiment: Experiment[Any, Any], study: Study, n_layers: int
                 require_layer(layer, n_layers, model)
 
 
-def load_for(model: Any, study: Study) -> Model:
+def load_for(model: AnyModel, study: Study) -> Model:
     """A name is loaded as the study says. A model that is already loaded must not contradict it."""
     if isinstance(model, str | Path):
         return load(model, device=study.device, dtype=study.dtype, revision=study.revision)
@@ -193,7 +253,7 @@ def load_for(model: Any, study: Study) -> Model:
     return model
 
 
-def begin(model: Model, store: Store | str | Path | None) -> Store:
+def checked_store(model: Model, store: Store | str | Path | None) -> Store:
     """The store to work in, once the model has passed the checks for its weights and libraries. A hooked or steered
     model gets a temporary one."""
     if model.is_altered:

@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from mi_emotions.data import inputs
 from mi_emotions.files import digest, file_digest
-from mi_emotions.framework.experiment import EXPERIMENTS, Experiment
+from mi_emotions.framework.experiment import EXPERIMENTS, BuiltIn, Experiment
 from mi_emotions.framework.settings import FileMark, PrivateMark, RowsMark, marked
 from mi_emotions.framework.study import Study
 from mi_emotions.models.aliases import location, public_name
@@ -43,8 +43,8 @@ class Origin(BaseModel, frozen=True):
 def code_version(experiment: Experiment[Any, Any]) -> str:
     """A hash of the code and the files that decide an experiment's numbers. Its plots are no part of it."""
     framework = code_digest("mi_emotions.framework.job", "compute")
-    if experiment.is_built_in:
-        return digest(framework, code_digest(f"{experiment.load.__module__}.run", "run"))
+    if isinstance(experiment.load, BuiltIn):
+        return digest(framework, code_digest(f"{experiment.load.package}.run", "run"))
 
     from mi_emotions.identity import identity  # which imports torch
 

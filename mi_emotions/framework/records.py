@@ -1,6 +1,5 @@
 """`result.json`: what was found and what made it, with no private text or path. Those go in `inputs.json`."""
 
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ from pydantic_core import from_json, to_json
 
 from mi_emotions.errors import InputError
 from mi_emotions.files import digest, file_digest
-from mi_emotions.framework.origins import Json, Origin, shareable, withheld
+from mi_emotions.framework.migration import migrated_fields
+from mi_emotions.framework.origins import Json, Origin
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.source_code import library_versions
@@ -93,23 +93,6 @@ def read_record(path: Path) -> Record:
     beside = path.with_name(INPUTS)
     if INPUTS in record.files and beside.exists() and file_digest(beside) == record.files[INPUTS].checksum:
         record = record.model_copy(update={"inputs": from_json(beside.read_bytes())})
-    return record if record.format_version == FORMAT_VERSION else _migrated(record)
-
-
-def _migrated(old: Record) -> Record:
-    """Format 1 had the user's rows and paths in the record itself, and format 2 still had their prompts."""
-    inputs = old.inputs
-    if inputs is None and not withheld(old.settings):
-        inputs = old.settings | {"model": old.model.name}
-    # These hashes were taken in another way, so they can no longer be compared with anything.
-    data = {name: hashed for name, hashed in old.data.items() if name != "steering_files"}
-    if old.format_version == 1:
-        data = {name: hashed for name, hashed in data.items() if name.endswith("_files")}
-    changes = {
-        "data": data,
-        "format_version": FORMAT_VERSION,
-        "model": ModelId.from_stored(asdict(old.model)),
-        "settings": shareable(old.settings),
-        "inputs": inputs,
-    }
-    return old.model_copy(update=changes)
+    if record.format_version < FORMAT_VERSION:
+        record = record.model_copy(update=migrated_fields(record) | {"format_version": FORMAT_VERSION})
+    return record

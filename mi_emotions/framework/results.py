@@ -21,6 +21,7 @@ from mi_emotions.data.export import to_csv
 from mi_emotions.errors import InputError
 from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
+from mi_emotions.framework.migration import unstamped_plots
 from mi_emotions.framework.origins import Json, withheld
 from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, StoredFile, read_record
 from mi_emotions.framework.tables import flattened, read_table, text_columns
@@ -249,13 +250,12 @@ def require_intact(folder: Path, record: Record) -> None:
 
 
 def _files_of(folder: Path) -> set[str]:
-    """Those that we wrote there, by path within it. Release 0.2.0 drew each plot as PNG and SVG, with no stamp."""
+    """Those that we wrote there, by path within it."""
     try:
         record = read_record(folder / RECORD)
     except DamagedResult:
         return set()
-    pairs = [svg for svg in folder.glob("*.svg") if not record.code and svg.with_suffix(".png").exists()]
-    plots = [*filter(is_our_figure, folder.iterdir()), *pairs, *(svg.with_suffix(".png") for svg in pairs)]
+    plots = [*filter(is_our_figure, folder.iterdir()), *unstamped_plots(folder, record)]
     return {RECORD, SECTION, *record.files, *(path.name for path in plots)}
 
 

@@ -51,6 +51,10 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the model and of the cache."""
         self._loaded.clear()
         self.store.close()
 

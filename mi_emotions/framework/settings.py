@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from inspect import Parameter, cleandoc, signature
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationInfo
 
@@ -14,6 +15,7 @@ from mi_emotions.errors import InputError, expect
 
 MAX_PROMPTS = 10_000
 KEYWORDS = ("bundled", "wide", "generated")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Settings(BaseModel):
@@ -112,3 +114,23 @@ AnyLocation = Annotated[str | None, _PATH]
 def middle_layer(chosen: int | None, n_layers: int) -> int:
     """The circumplex study's layer, unless another was chosen."""
     return chosen if chosen is not None else 13 if n_layers > 13 else n_layers // 2
+
+
+def with_keywords(settings: type[Settings]) -> Callable[[Function], Function]:
+    """Show each of these settings in a function's signature and docstring, as a notebook's help gives them.
+
+    The function itself takes them as `**settings`.
+    """
+
+    def describe(function: Function) -> Function:
+        *named, others = signature(function).parameters.values()
+        fields = {
+            name: field for name, field in settings.model_fields.items() if name not in signature(function).parameters
+        }
+        keywords = [Parameter(name, Parameter.KEYWORD_ONLY, default=field.default) for name, field in fields.items()]
+        vars(function)["__signature__"] = signature(function).replace(parameters=[*named, *keywords, others])
+        lines = [f"    {name}: {' '.join(str(field.description).split())}" for name, field in fields.items()]
+        function.__doc__ = "\n".join([cleandoc(function.__doc__ or ""), "", "Settings:", *lines])
+        return function
+
+    return describe

@@ -4,10 +4,11 @@ Tables named by a setting are read when the study is built, so a bad file is ref
 """
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -27,7 +28,7 @@ from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story, Triple
 from mi_emotions.data.sources import names_a_file
 from mi_emotions.errors import InputError
-from mi_emotions.framework.experiment import EXPERIMENTS, S, named
+from mi_emotions.framework.experiment import EXPERIMENTS, named
 from mi_emotions.framework.settings import (
     COMMAS,
     KEYWORDS,
@@ -50,25 +51,6 @@ WHERE_IT_RUNS = ("model", "revision", "out", "experiments")
 Rating = Annotated[float, Field(ge=1, le=9)]
 TableSource = str | PathLike[str] | Sequence[Any] | Any
 """A path, a list of paths, a DataFrame or a list of dicts."""
-
-
-class Shared(TypedDict, total=False):
-    """The study's top-level settings, as keywords of any experiment's function."""
-
-    revision: str
-    device: str
-    dtype: Literal["auto", "float32", "bfloat16", "float16"]
-    seed: int
-    columns: Mapping[str, str]
-    rating_scale: tuple[float, float]
-    stories: TableSource
-    emotions: str | Sequence[str]
-    ratings: TableSource
-    triples: TableSource
-    system_prompt: str
-    anchors: Mapping[str, Mapping[str, Sequence[str]]]
-    neutral_prompts: TableSource
-    generated: Mapping[str, Any]
 
 
 def _ratings(value: Any, info: ValidationInfo) -> Any:
@@ -117,12 +99,7 @@ class GeneratedSettings(Settings):
     """Whether a story that names its emotion is written again, up to three times, and then dropped."""
 
 
-class _Building(type(Settings)):
-    def __call__(cls, **given: Any) -> Any:
-        return cls.build(given)  # pyright: ignore[reportAttributeAccessIssue]
-
-
-class Study(Settings, metaclass=_Building):
+class Study(Settings):
     """All the settings of a run. Each experiment's own are an attribute under its name.
 
     Example:
@@ -176,8 +153,19 @@ class Study(Settings, metaclass=_Building):
     )
     """The experiments that `all` runs, in order."""
     generated: GeneratedSettings = GeneratedSettings()
+    """How the model writes stories, where `stories` is `generated`."""
     _files: list[Path] = PrivateAttr(default_factory=list)
     _read: set[str] | None = PrivateAttr(default=None)
+
+    def __init__(self, /, **given: Any) -> None:
+        self._validate(given, "Settings", [])
+
+    def _validate(self, given: Mapping[str, Any], source: str, files: Sequence[Path]) -> None:
+        """Fill this study from the given values, and note the files that they name."""
+        context = {"source": source, "files": list(files)}
+        with _naming_the_setting(source):
+            self.__pydantic_validator__.validate_python(given, self_instance=self, context=context)
+        self._files = context["files"]
 
     def __getattribute__(self, name: str) -> Any:
         if name in EXPERIMENTS or name in Study.model_fields:
@@ -198,7 +186,8 @@ class Study(Settings, metaclass=_Building):
         for name in given.keys() - cls.model_fields.keys():
             if name not in EXPERIMENTS:
                 raise InputError(f"{context.get('source', 'Settings')}: {name} is not a known setting.")
-            given[name] = _validated(EXPERIMENTS[name].settings, given[name], context, name)
+            with _naming_the_setting(context.get("source", "Settings"), name):
+                given[name] = EXPERIMENTS[name].settings.model_validate(given[name], context=context)
         return {"stories": "generated", **given} if given.get("emotions") else given
 
     @model_validator(mode="after")
@@ -230,9 +219,9 @@ class Study(Settings, metaclass=_Building):
 
     @classmethod
     def build(cls, given: Mapping[str, Any], source: str = "Settings", files: Sequence[Path] = ()) -> "Study":
-        context: dict[str, Any] = {"source": source, "files": list(files)}
-        study = _validated(cls, given, context)
-        study._files = context["files"]
+        """A study from these values. An error names their `source`, and `files` are those that they were read from."""
+        study = cls.__new__(cls)
+        study._validate(given, source, files)
         return study
 
     def updated(self, section: str = "", /, **options: Any) -> "Study":
@@ -247,11 +236,16 @@ class Study(Settings, metaclass=_Building):
             options = _merged(options, {section: own})
         return self.build(_merged(_as_given(self), options), files=self._files)
 
-    def noting_reads(self, read: set[str]) -> Self:
-        """A copy that adds to `read` the name of each top-level setting or section that is read from it."""
+    def noting_reads(self) -> Self:
+        """A copy that notes the name of each top-level setting or section that is read from it."""
         copy = self.model_copy()
-        copy._read = read
+        copy._read = set()
         return copy
+
+    @property
+    def settings_read(self) -> set[str]:
+        """What has been read so far from a study that is `noting_reads`, or from a copy of it."""
+        return set(self._read or ())
 
     def identity_parts(self) -> dict[str, Any]:
         """Which model runs and where its results go are not the study's to say once it is running."""
@@ -313,13 +307,15 @@ def _beside(folder: Path, value: Any) -> Any:
     return folder / Path(value).expanduser() if isinstance(value, str) and value not in KEYWORDS else value
 
 
-def _validated(kind: type[S], given: Any, context: dict[str, Any], *place: str) -> S:
+@contextmanager
+def _naming_the_setting(source: str, *place: str) -> Iterator[None]:
+    """Turn pydantic's error into one sentence that names the setting, within the section that `place` names."""
     try:
-        return kind.model_validate(given, context=context)
+        yield
     except ValidationError as invalid:
         error = invalid.errors()[0]
         if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
             raise cause from None
         key = ".".join(str(part) for part in (*place, *error["loc"]) if "[" not in str(part) and "-" not in str(part))
         problem = "is not a known setting" if error["type"] == "extra_forbidden" else f"is wrong. {error['msg']}"
-        raise InputError(f"{context.get('source', 'Settings')}: {key} {problem}.") from None
+        raise InputError(f"{source}: {key} {problem}.") from None

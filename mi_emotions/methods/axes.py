@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,8 +14,10 @@ from torch import Tensor
 
 from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.errors import InputError, expect
-from mi_emotions.models.directions import Direction, hook_name
-from mi_emotions.models.model_id import ModelId, id_of
+from mi_emotions.methods.readers import Reader
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.model_id import ModelId
 
 FORMAT_VERSION = 2
 NEUTRAL_REACH = 1.5
@@ -39,7 +40,7 @@ class ReadoutSpec:
 
 
 @dataclass(frozen=True, eq=False)
-class Axes:
+class Axes(Reader):
     """A pair of axes and the emotions' own vectors, at one layer of one model."""
 
     site: ReadoutSpec
@@ -89,15 +90,33 @@ class Axes:
         site = self.site
         return f"Axes({' and '.join(self.labels)}, {site.readout} readout, layer {site.layer} of {site.model.name})"
 
-    def on(self, model: Any) -> "Axes":
-        """The same axes, for another checkpoint of the same shape."""
-        return replace(self, site=replace(self.site, model=id_of(model).taking(self.site.model)))
+    what = "This pair of axes"
+
+    @property
+    def owner(self) -> ModelId:
+        return self.site.model
+
+    def _owned_by(self, owner: ModelId) -> "Axes":
+        return replace(self, site=replace(self.site, model=owner))
+
+    @property
+    def read_layer(self) -> int:
+        return self.site.layer
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.labels
+
+    def read_tokens(self, residuals: Float[Tensor, "token d_model"]) -> Float[Tensor, "token 2"]:
+        """Each token's projection on both axes, in σ."""
+        return self.project(residuals) / self.sigma.clamp(min=1e-30)
+
+    @property
+    def caption(self) -> str:
+        return f"Each token on the {self.site.readout} axes at layer {self.site.layer}."
 
     def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         return (h - self.centre) @ self.directions.T
-
-    def in_sigma(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
-        return self.project(h) / self.sigma.clamp(min=1e-30)
 
     def toward(self, first: float, second: float) -> list[float]:
         """The strengths, in σ of each axis, that take the mean of all emotions to these scores."""
@@ -176,7 +195,7 @@ def axes_to_bytes(pairs: Mapping[str, Axes]) -> bytes:
         name: json.dumps(
             {
                 **asdict(axes.site),
-                "hook": hook_name(axes.site.layer),
+                "hook": HookSite(axes.site.layer).hook_name,
                 "labels": axes.labels,
                 "unit": axes.unit,
                 "emotions": axes.emotions,

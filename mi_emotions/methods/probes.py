@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -13,6 +12,8 @@ from mi_emotions.methods.geometry import group_means
 from mi_emotions.methods.outliers import dimension_weights
 
 FOLDS = 12
+MARK = "†"
+MARK_KEY = f"{MARK} marks a probe that did not beat the words alone on held-out stories."
 Labels = Int[np.ndarray, " text"]
 Scores = Float[np.ndarray, "text emotion"]
 
@@ -72,14 +73,3 @@ def held_out_scores(x: Float[Tensor, "text n"], labels: Labels, count: int, unit
             x[torch.from_numpy(~fold)], labels[~fold], count, x[torch.from_numpy(fold)]
         )
     return scores
-
-
-def placements(scores: Scores, labels: Labels) -> Float[np.ndarray, " text"]:
-    """The share of other emotions' texts that score below each text on its own emotion. Their mean is the AUROC."""
-    shares = np.full(len(labels), np.nan)
-    for emotion in np.unique(labels):
-        if not (own := labels == emotion).all():
-            shares[own] = (
-                scipy.stats.rankdata(scores[:, emotion])[own] - scipy.stats.rankdata(scores[own, emotion])
-            ) / (~own).sum()
-    return shares

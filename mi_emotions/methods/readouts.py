@@ -1,6 +1,6 @@
 """Pool a text's residual stream into one vector a layer, and keep those vectors in the store."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,14 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mi_emotions.data.conversations import Conversation
-from mi_emotions.errors import CheckError, expect
-from mi_emotions.methods.axes import Axes
+from mi_emotions.errors import CheckError
 from mi_emotions.methods.outliers import token_mean
+from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.backend import KVCache, TextResiduals
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.frozen_weights import frozen_weights
-from mi_emotions.models.model import Model
+from mi_emotions.models.model import Model, PromptsLike
 from mi_emotions.store import Store, Tensors, chunks, gather
 
 SHARD_PROMPTS, STEP = 52, 1024
@@ -84,29 +83,27 @@ def _every_layer(model: Model, prompts: Sequence[Prompt]) -> Tensors:
     return {f"{name}.{layer}": x[:, layer] for name, x in pooled.items() for layer in layers}
 
 
-def require_fitting(model: Model, axes: Axes) -> None:
-    model.require_own(expect(axes, Axes, "axes", "a pair of Axes, such as plane.axes").site.model, "This pair of axes")
-
-
 @frozen_weights()
 def token_table(
-    model: Model,
-    prompts: Sequence[Prompt],
-    layers: Sequence[int],
-    names: Iterable[str],
-    values: Callable[[Float[Tensor, "layer token d_model"]], Float[Tensor, "token name"]],
-    kv_cache: KVCache | None = None,
+    model: Model, texts: PromptsLike, columns: TokenColumns, kv_cache: KVCache | None = None
 ) -> pd.DataFrame:
     """A row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
-    A long prompt is run in steps, and its very first token, which is outsized, has the values 0."""
+
+    A long prompt is run in steps, and its very first token, which is outsized, has the values 0.
+    """
+    for reader, _ in columns.parts:
+        reader.require_fits(model)
+    prompts = model.prompts(texts)
+    names = columns.titles
+    layers = columns.layers
     steps = [
         (index, Prompt(prompt.ids[: min(start + STEP, prompt.stop)], start, min(start + STEP, prompt.stop)))
         for index, prompt in enumerate(prompts)
         for start in range(min(span.start for span in prompt.spans), prompt.stop, STEP)
     ]
-    found = [torch.zeros(len(prompt.ids), len([*names])) for prompt in prompts]
+    found = [torch.zeros(len(prompt.ids), len(names)) for prompt in prompts]
     for (index, step), read in zip(steps, model.walk([step for _, step in steps], layers, kv_cache), strict=True):
-        found[index][step.start : step.stop] = values(require_finite(read.text.float().cpu()))
+        found[index][step.start : step.stop] = columns.read(list(require_finite(read.text)))
         found[index][0] = 0
     rows = [
         (index, turn, span.role, piece, *cells)
@@ -119,9 +116,3 @@ def token_table(
         )
     ]
     return pd.DataFrame(rows, columns=["text", "turn", "role", "token", *names])
-
-
-def colour_tokens(model: Model, axes: Axes, texts: Sequence[str | Conversation]) -> pd.DataFrame:
-    """Each token's projection on both axes, in σ."""
-    require_fitting(model, axes)
-    return token_table(model, model.prompts(texts), [axes.site.layer], axes.labels, lambda h: axes.in_sigma(h[0]))

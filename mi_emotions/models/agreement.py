@@ -7,6 +7,7 @@ from torch import Tensor
 from mi_emotions.models.backend import Backend, Branch, Metric
 from mi_emotions.models.chat import Chat, Ids
 from mi_emotions.models.hardware import rounds_float32
+from mi_emotions.models.hook_sites import HookSite
 
 LOG_PROBABILITIES = Metric(lambda logits: logits.log_softmax(-1))
 
@@ -28,7 +29,7 @@ def disagreement(packed: Backend, hooked: Backend, chat: Chat, n_layers: int) ->
     short, long = (
         tuple(chat.tokenizer(text)["input_ids"]) for text in ("We lost the game.", "I won the big prize at last!")
     )
-    branches = [[Branch(long), Branch(short, n_layers // 2, len(short) - 2, donor=long)]]
+    branches = [[Branch(long), Branch(short, HookSite(n_layers // 2), len(short) - 2, donor=long)]]
     expected = hooked.score(branches, LOG_PROBABILITIES)
     return max(
         relative_error(packed.score(branches, LOG_PROBABILITIES), expected), decoding_error(packed, hooked, long, short)
@@ -50,7 +51,7 @@ def unrecovered(hooked: Backend, chat: Chat, n_layers: int) -> float:
         for text in ("I won the big prize at last today!", "We lost the game in the rain again.")
     )
     clean, other = clean[: len(other)], other[: len(clean)]
-    patched = [Branch(other, layer, 0, len(other), clean) for layer in {min(1, n_layers - 1), n_layers - 1}]
+    patched = [Branch(other, HookSite(layer), 0, len(other), clean) for layer in {min(1, n_layers - 1), n_layers - 1}]
     expected, *found = hooked.score([[Branch(clean), Branch(other), *patched]], LOG_PROBABILITIES)
     left = torch.stack([(scores - expected).std() for scores in found])
     return float(left[1:].max() / left[0].clamp(min=1e-6))

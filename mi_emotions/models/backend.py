@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from mi_emotions.models.chat import Ids, Prompt
+from mi_emotions.models.hook_sites import HookSite
 
 Activations = Float[Tensor, "token d_model"]
 Change = Callable[[Activations, Int[Tensor, " token"], Int[Tensor, " token"]], Activations]
 """Takes some tokens, and for each the index of its prompt and its position."""
-Changes = Mapping[int, Change]
-"""What to do to some tokens of the residual stream, by layer."""
+Changes = Mapping[HookSite, Change]
+"""What to do to some tokens' activations, by site."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,10 @@ class Metric:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Branch:
-    """One run of the prompt `ids`, changed at `layer` from position `start`. With no layer, unchanged."""
+    """One run of the prompt `ids`, changed at `site` from position `start`. With no site, unchanged."""
 
     ids: Ids
-    layer: int | None = None
+    site: HookSite | None = None
     start: int = 0
     count: int = 1
     donor: Ids | None = None
@@ -48,16 +49,16 @@ class Branch:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    residuals: Float[Tensor, "layer token d_model"]
+    residuals: Float[Tensor, "site token d_model"]
     """Of the whole prompt, in the model's dtype."""
     losses: Float[Tensor, " text_token"] | None
     """The negative log-probability of each token of the text."""
 
 
 class TextResiduals(NamedTuple):
-    text: Float[Tensor, "layer token d_model"]
+    text: Float[Tensor, "site token d_model"]
     """Of the text's own tokens."""
-    last: Float[Tensor, "layer d_model"]
+    last: Float[Tensor, "site d_model"]
 
     @classmethod
     def of(cls, prompt: Prompt, trace: Trace) -> "TextResiduals":
@@ -86,13 +87,13 @@ class Decoder(Protocol):
 
 class Backend(Protocol):
     def trace(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
+        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
         """Each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
         ...
 
     def walk(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
     ) -> Iterator[TextResiduals]:
         """In order, for prompts that each begin much as the one before, such as a conversation turn by turn. The first
         starts from `kv_cache`, which is left holding the last, if this backend can do that."""

@@ -173,10 +173,9 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def pieces(self, ids: Iterable[int], is_reply: bool = False) -> Iterable[str]:
-        """The text that each token adds. A character that spans several tokens goes to the last of them. A reply
-        shows no special tokens."""
-        stream = DecodeStream(skip_special_tokens=is_reply)
+    def pieces(self, ids: Iterable[int]) -> Iterable[str]:
+        """The text that each token adds. A character that spans several tokens goes to the last of them."""
+        stream = DecodeStream(skip_special_tokens=False)
         return (stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids)
 
     def _as_text(self, control: str) -> list[int]:

@@ -11,6 +11,7 @@ from mi_emotions.models import hardware, patching
 from mi_emotions.models.agreement import LOG_PROBABILITIES, decoding_error, relative_error
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.directions import Direction
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.model import LEAK, Model
 
@@ -56,7 +57,7 @@ def _packed_sweep(model: Model) -> tuple[bool, str]:
     clean, corrupted = (prompt.ids for prompt in model.prompts([LONG, SHORT]))
     window = max(filter(None, model.packed.windows), default=0)
     beyond_window = [[Branch(clean * (window // len(clean)) + clean * 2)]] if 0 < window <= LONGEST_WINDOW else []
-    layers, scores = [0, model.n_layers // 2, model.n_layers - 1], []
+    layers, scores = [HookSite(layer) for layer in (0, model.n_layers // 2, model.n_layers - 1)], []
     for backend in (model.packed, HookedBackend(model.lens)):
         swept = patching.sweep(backend, [(clean, corrupted)], layers, LOG_PROBABILITIES, "last")
         unpatched = [backend.score([group], LOG_PROBABILITIES) for group in beyond_window]

@@ -15,11 +15,8 @@ from torch import Tensor
 
 from mi_emotions.errors import InputError, expect
 from mi_emotions.files import write_atomically
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.model_id import ModelId, id_of
-
-
-def hook_name(layer: int) -> str:
-    return f"blocks.{layer}.hook_resid_pre"
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +101,7 @@ def save_directions(directions: Sequence[Direction], path: Path) -> None:
     }
     if path.suffix != ".safetensors" or (path.exists() and not _holds_directions(path)):
         raise InputError(f"{path.name} must end in .safetensors, and may replace only another direction.")
-    steps = {hook_name(layer): step for layer, step in steps_by_layer(directions).items()}
+    steps = {HookSite(layer).hook_name: step for layer, step in steps_by_layer(directions).items()}
     write_atomically(path, safetensors.torch.save(steps, about))
 
 
@@ -123,7 +120,7 @@ def _read_directions(path: Path) -> tuple[str, ModelId, dict[int, Float[Tensor, 
             about = file.metadata()
             name = about["name"]
             model = ModelId.from_stored(json.loads(about["model"]))
-            layers = {hook_name(layer): layer for layer in range(model.n_layers)}
+            layers = {HookSite(layer).hook_name: layer for layer in range(model.n_layers)}
             return name, model, {layers[site]: file.get_tensor(site).clone() for site in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, or holds no direction.") from error

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 from jaxtyping import Float, Int
@@ -13,10 +12,9 @@ from mi_emotions.errors import InputError
 from mi_emotions.models.backend import Changes
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
+from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.steering_options import Where
 
-Way = Literal["add", "rotate", "set", "cap"]
-Where = Literal["reply", "all", "system", "user", "assistant"] | tuple[int, int]
-Unit = Literal["sigma", "norm"]
 FOREVER = 1 << 40
 
 
@@ -60,7 +58,7 @@ class BatchEdits:
         self.firsts = [min([FOREVER, *(start for one in row for start, _ in one)]) for row in spans]
         """Before these positions nothing changes, so the rows can share their work."""
         self.changes: Changes = {
-            layer: partial(_apply, *_tables(rows, spans, layer))
+            HookSite(layer): partial(_apply, *_tables(rows, spans, layer))
             for layer in {e.direction.layer for row in rows for e in row}
         }
 

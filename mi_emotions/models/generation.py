@@ -7,12 +7,14 @@ from itertools import takewhile
 
 import torch
 from jaxtyping import Float, Int
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from mi_emotions.models import hardware
 from mi_emotions.models.backend import Activations, Backend, Change, Decoder, KVCache
-from mi_emotions.models.chat import Prompt
+from mi_emotions.models.chat import Chat, Prompt
 from mi_emotions.models.edits import BatchEdits, Edit
+from mi_emotions.models.hook_sites import HookSite
 
 TOP_K = 50
 STEPS_BETWEEN_LOOKS = 16
@@ -20,8 +22,8 @@ STEPS_BETWEEN_LOOKS = 16
 ENDED_SHARE = 1 / 8
 """Rows that have stopped leave a batch once they are this share of it, since the others' keys must then be moved."""
 
-Watched = dict[int, Float[Tensor, "row d_model"]]
-"""For each of its layers, every step leaves here the edited residual stream of the tokens that it was given."""
+Watched = dict[HookSite, Float[Tensor, "row d_model"]]
+"""For each of its sites, every step leaves here the edited residual stream of the tokens that it was given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +52,11 @@ def start(
     """A decoder that carries the requests' edits, and the tokens to give it first."""
 
     def watch(
-        seen: Watched, layer: int, change: Change | None, h: Activations, rows: Tensor, positions: Tensor
+        seen: Watched, site: HookSite, change: Change | None, h: Activations, rows: Tensor, positions: Tensor
     ) -> Activations:
         h = change(h, rows, positions) if change else h
         if len(h):
-            seen[layer] = h[rows.unique_consecutive(return_counts=True)[1].cumsum(0).to(h.device) - 1]
+            seen[site] = h[rows.unique_consecutive(return_counts=True)[1].cumsum(0).to(h.device) - 1]
         return h
 
     prompts = [request.prompt for request in requests]
@@ -106,3 +108,45 @@ def generate_tokens(
     half = len(requests) // 2
     parts = requests[:half], requests[half:]
     return [reply for part in parts for reply in generate_tokens(backend, part, steps, temperature, stops)]
+
+
+class ReplyText:
+    """Decodes one reply a token at a time, into pieces that join to just what decoding it whole gives."""
+
+    def __init__(self, chat: Chat, stops: Collection[int], max_tokens: int) -> None:
+        self.chat = chat
+        self.stops = stops
+        self.max_tokens = max_tokens
+        self.has_ended = False
+        self._tokens: list[int] = []
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._shown = 0
+
+    def add(self, token: int) -> str | None:
+        """The text that this token adds, or None once the reply has ended.
+
+        A character that spans several tokens waits for the last of them. If the reply ends first, what there is of it
+        comes out as U+FFFD.
+        """
+        if self.has_ended:
+            return None
+        if token in self.stops:
+            return self._end() or None
+        self._tokens.append(token)
+        if len(self._tokens) == self.max_tokens:
+            return self._end()
+        piece = self._stream.step(self.chat.tokenizer.backend_tokenizer, token) or ""
+        self._shown += len(piece)
+        return piece
+
+    def _end(self) -> str:
+        self.has_ended = True
+        return self.chat.decode(self._tokens)[self._shown :]
+
+
+def decode_steps(steps: Iterator[Int[Tensor, " row"]], replies: Sequence[ReplyText]) -> Iterator[list[str | None]]:
+    """Each step's piece of every reply, until all have ended."""
+    for tokens in steps:
+        yield [reply.add(token) for reply, token in zip(replies, tokens.tolist(), strict=True)]
+        if all(reply.has_ended for reply in replies):
+            return

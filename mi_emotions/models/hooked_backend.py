@@ -24,14 +24,14 @@ from mi_emotions.models.backend import (
     removing,
 )
 from mi_emotions.models.chat import Ids, Prompt
-from mi_emotions.models.directions import hook_name
+from mi_emotions.models.hook_sites import HookSite
 
 BATCH_TOKENS = 1024
 _ONE_AT_A_TIME = RLock()
 """Hooks sit on the shared model, so a pass must have it to itself."""
 
 Stream = Float[Tensor, "row token d_model"]
-Hook = tuple[int, Callable[[Stream], Stream | None]]
+Hook = tuple[HookSite, Callable[[Stream], Stream | None]]
 
 
 def batches_by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
@@ -68,68 +68,68 @@ class HookedBackend:
         with (
             _ONE_AT_A_TIME,
             removing(
-                self.points[hook_name(layer)].register_forward_hook(lambda _point, _inputs, h, hook=hook: hook(h))
-                for layer, hook in hooks
+                self.points[site.hook_name].register_forward_hook(lambda _point, _inputs, h, hook=hook: hook(h))
+                for site, hook in hooks
             ),
         ):
             yield
 
     def trace(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
+        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
         for indices in batches_by_length([len(prompt.ids) for prompt in prompts]):
-            traces = self._trace([prompts[index] for index in indices], layers, losses, changes, indices)
+            traces = self._trace([prompts[index] for index in indices], sites, losses, changes, indices)
             yield from zip(indices, traces, strict=True)
 
     def walk(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
     ) -> Iterator[TextResiduals]:
         """Each prompt is run whole."""
-        return (TextResiduals.of(prompt, next(self._trace([prompt], layers, False, {}))) for prompt in prompts)
+        return (TextResiduals.of(prompt, next(self._trace([prompt], sites, False, {}))) for prompt in prompts)
 
     def _trace(
         self,
         batch: Sequence[Prompt],
-        layers: Sequence[int],
+        sites: Sequence[HookSite],
         losses: bool,
         changes: Changes,
         indices: Sequence[int] = (0,),
     ) -> Iterator[Trace]:
-        seen: dict[int, Stream] = {}
+        seen: dict[HookSite, Stream] = {}
         logits = None
 
-        def keep(layer: int, h: Stream) -> None:
-            seen[layer] = h.to(self.device)
-            if layer == max(layers) and not losses:
+        def keep(site: HookSite, h: Stream) -> None:
+            seen[site] = h.to(self.device)
+            if len(seen) == len(set(sites)) and not losses:
                 raise StopForward
 
         where = _between([(p.start, p.stop) for p in batch], max(len(p.ids) for p in batch))
         hooks = _hooks(changes, where, torch.arange(where.shape[1]), indices)
         with suppress(StopForward):
-            logits = self.logits([p.ids for p in batch], hooks + [(at, partial(keep, at)) for at in layers])
+            logits = self.logits([p.ids for p in batch], hooks + [(at, partial(keep, at)) for at in sites])
         for row, p in enumerate(batch):
             loss = None
             if logits is not None:
                 targets = torch.tensor(p.ids[p.start : p.stop], device=logits.device, dtype=torch.long)
                 before = logits[row, p.start - 1 : p.stop - 1].float()
                 loss = torch.nn.functional.cross_entropy(before, targets, reduction="none")
-            residuals = [seen[layer][row, : len(p.ids)] for layer in layers]
+            residuals = [seen[site][row, : len(p.ids)] for site in sites]
             yield Trace(torch.stack(residuals) if residuals else torch.empty(0, len(p.ids), 0), loss)
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
         scores = []
         for group in groups:
-            donors: dict[Ids, dict[int, Stream]] = defaultdict(dict)
+            donors: dict[Ids, dict[HookSite, Stream]] = defaultdict(dict)
             for branch in group:
-                if branch.donor and branch.layer is not None:
-                    donors[branch.donor][branch.layer] = torch.empty(0)
+                if branch.donor and branch.site is not None:
+                    donors[branch.donor][branch.site] = torch.empty(0)
             for donor, kept in donors.items():
-                self._last_logits(donor, [(layer, partial(kept.__setitem__, layer)) for layer in kept])
+                self._last_logits(donor, [(site, partial(kept.__setitem__, site)) for site in kept])
             for branch in group:
                 hooks: list[Hook] = []
-                if branch.layer is not None:
-                    given = donors[branch.donor][branch.layer] if branch.donor else None
-                    hooks = [(branch.layer, partial(_patch, branch, given))]
+                if branch.site is not None:
+                    given = donors[branch.donor][branch.site] if branch.donor else None
+                    hooks = [(branch.site, partial(_patch, branch, given))]
                 logits = self._last_logits(branch.ids, hooks)
                 scores.append(metric(logits))
         return torch.cat(scores).cpu()
@@ -221,7 +221,7 @@ def _hooks(
         h[kept] = change(h[kept], *cells).to(h.dtype)
         return h
 
-    return [(layer, partial(changed, change)) for layer, change in changes.items()]
+    return [(site, partial(changed, change)) for site, change in changes.items()]
 
 
 def _patch(branch: Branch, given: Stream | None, h: Stream) -> Stream:

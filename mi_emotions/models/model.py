@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import takewhile
 from math import isfinite
 from numbers import Integral, Real
 from types import MappingProxyType
@@ -22,12 +21,22 @@ from mi_emotions.models import patching
 from mi_emotions.models.backend import Backend, Branch, Changes, KVCache, Metric, TextResiduals, Trace
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.edits import BatchEdits, Edit, Unit, Way, Where, require_reached
+from mi_emotions.models.edits import BatchEdits, Edit, require_reached
 from mi_emotions.models.frozen_weights import frozen_weights
-from mi_emotions.models.generation import Request, generate_tokens, start, stream_tokens
+from mi_emotions.models.generation import (
+    ReplyText,
+    Request,
+    Watched,
+    decode_steps,
+    generate_tokens,
+    start,
+    stream_tokens,
+)
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
+from mi_emotions.models.steering_options import Unit, Way, Where
 from mi_emotions.store import even_chunks
 
 PromptsLike = str | Conversation | Iterable[str | Conversation | Prompt]
@@ -88,6 +97,10 @@ class Model(Network):
         listed = range(self.n_layers) if layers is None else expect(layers, Iterable, "layers", "a list of layers")
         return [self.require_layer(layer) for layer in listed]
 
+    def _sites(self, layers: Iterable[int] | None) -> list[HookSite]:
+        """The residual stream at the input of each of these layers, or of all."""
+        return [HookSite(layer) for layer in self._layers(layers)]
+
     def _scoring_backend(self, prompts: Sequence[Prompt] = ()) -> Backend:
         backend, edits, known = self.backend, self.edits, {prompt.ids: prompt for prompt in prompts}
         return (
@@ -108,7 +121,7 @@ class Model(Network):
                 Prompt(p.ids, min(at, len(p.ids)), len(p.ids)) for p, at in zip(prompts, steering.firsts, strict=True)
             ]
             changes = steering.changes
-        return self.backend.trace(prompts, self._layers(layers), losses, changes or {})
+        return self.backend.trace(prompts, self._sites(layers), losses, changes or {})
 
     def walk(
         self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
@@ -116,7 +129,7 @@ class Model(Network):
         """In order. What each prompt has in common with the one before it is computed once."""
         if self.edits:
             return (TextResiduals.of(prompt, next(self.trace([prompt], layers))[1]) for prompt in prompts)
-        return self.backend.walk(prompts, self._layers(layers), kv_cache)
+        return self.backend.walk(prompts, self._sites(layers), kv_cache)
 
     @frozen_weights()
     def cache(
@@ -197,7 +210,7 @@ class Model(Network):
             raise CheckError(f"Check 'full recovery' failed on {self.name}: {LEAK.format(self.unrecovered)}.")
         pairs = [(donor.ids, run.ids) for donor, run in zip(donors, runs, strict=True)]
         return patching.sweep(
-            self._scoring_backend([*donors, *runs]), pairs, self._layers(layers), _as_metric(metric), positions
+            self._scoring_backend([*donors, *runs]), pairs, self._sites(layers), _as_metric(metric), positions
         )
 
     @frozen_weights()
@@ -375,9 +388,24 @@ class Model(Network):
             ...     print(piece, end="")
         """
         request = Request(self.chat.prompt(prompt, system), expect(seed, Integral, "seed", "a whole number"))
-        requests = self.ready([request], max_new_tokens, temperature)
-        tokens = (int(token) for token in stream_tokens(self.backend, requests, max_new_tokens, temperature))
-        return iter(self.chat.pieces(takewhile(lambda token: token not in self.stops, tokens), is_reply=True))
+        steps = self.stream_pieces([request], max_new_tokens, temperature)
+        return (piece for (piece,) in steps if piece is not None)
+
+    def stream_pieces(
+        self,
+        requests: Sequence[Request],
+        max_new_tokens: int,
+        temperature: float,
+        watched: Watched | None = None,
+        kv_cache: KVCache | None = None,
+    ) -> Iterator[list[str | None]]:
+        """For each step of one batch, the text that every reply gains, or None for a reply that has ended.
+
+        The requests take the edits of the blocks that are open now, and keep them wherever the steps are read.
+        """
+        requests = self.ready(requests, max_new_tokens, temperature)
+        steps = stream_tokens(self.backend, requests, max_new_tokens, temperature, watched, kv_cache)
+        return decode_steps(steps, [ReplyText(self.chat, self.stops, max_new_tokens) for _ in requests])
 
     @frozen_weights()
     def replies(

@@ -30,7 +30,16 @@ from mi_emotions.models.backend import (
 )
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
-from mi_emotions.models.packing import PACK_ROWS, Pack, Plan, pack_branches, pack_prompts, runs_of_prompts
+from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.packing import (
+    PACK_ROWS,
+    Pack,
+    Plan,
+    pack_branches,
+    pack_prompts,
+    residual_layer,
+    runs_of_prompts,
+)
 
 Memory = dict[int, tuple[Heads, Heads]]
 
@@ -114,14 +123,14 @@ class PackedBackend:
         return torch.cat(scores).cpu()
 
     def trace(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], losses: bool, changes: Changes
+        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
         shared = [(prompt.ids, prompt.start if changes else None) for prompt in prompts]
         for pack, paths in pack_prompts(shared, self.pack_rows):
             plan = pack.plan(self.device)
             texts = {index: range(prompts[index].start, prompts[index].stop) for index in paths}
             changed = self._cells(paths, texts)
-            seen, final = self._read(plan, layers, losses, changes, changed)
+            seen, final = self._read(plan, sites, losses, changes, changed)
             by_prompt: Sequence[Tensor | None] = [None] * len(paths)
             if final is not None:
                 parents = [pack.rows[paths[index][at]].parent for index in paths for at in texts[index]]
@@ -135,7 +144,7 @@ class PackedBackend:
         return torch.tensor(cells, dtype=torch.long, device=self.device).reshape(-1, 3).T
 
     def walk(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
+        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
     ) -> Iterator[TextResiduals]:
         """Each pack starts from the keys and values that the last prompt of the one before it left."""
         held = kv_cache or KVCache()
@@ -143,7 +152,7 @@ class PackedBackend:
             known = min(min(shared_prefix(held.ids, p.ids), p.start, len(p.ids) - 1) for p in group)
             pack, memory = Pack(), Memory()
             paths = [torch.tensor(pack.add_prompt(prompt.ids[known:]), device=self.device) for prompt in group]
-            seen, _ = self._read(pack.plan(self.device), layers, bool(kv_cache), {}, None, memory, held.first(known))
+            seen, _ = self._read(pack.plan(self.device), sites, bool(kv_cache), {}, None, memory, held.first(known))
             last = torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
             if len(group) > 1:
                 _changed(memory, lambda heads, last=last: heads.index_select(2, last.to(heads.device)))
@@ -155,18 +164,20 @@ class PackedBackend:
     def _read(
         self,
         plan: Plan,
-        layers: Sequence[int],
+        sites: Sequence[HookSite],
         to_the_end: bool,
         changes: Changes,
         changed: Int[Tensor, "3 token"] | None,
         *memories: Memory,
     ) -> tuple[list[Activations], Activations | None]:
+        layers = [residual_layer(site) for site in sites]
+        by_layer = {residual_layer(site): change for site, change in changes.items()}
         seen: dict[int, Activations] = {}
 
         def visit(layer: int, h: Activations) -> Activations:
-            if layer in changes and changed is not None:
+            if layer in by_layer and changed is not None:
                 rows, owners, positions = changed.to(h.device)
-                h = h.index_copy(0, rows, changes[layer](h[rows], owners, positions).to(h.dtype))
+                h = h.index_copy(0, rows, by_layer[layer](h[rows], owners, positions).to(h.dtype))
             seen[layer] = h.to(self.device)
             if not to_the_end and layer == max(layers):
                 raise StopForward
@@ -174,7 +185,7 @@ class PackedBackend:
 
         final = None
         with suppress(StopForward):
-            final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *changes}}, *memories)
+            final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *by_layer}}, *memories)
         return [seen[layer] for layer in layers], final
 
     def _losses(self, rows: Activations, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
@@ -231,7 +242,10 @@ class PackedBackend:
             layout = AttentionContext(
                 (past >= 0) & (past <= now[..., None]), now[..., None] - past, self.windows, memory, slot
             )
-            hooks = {layer: lambda h, change=change: change(h, rows, now[:, 0]) for layer, change in changes.items()}
+            hooks = {
+                residual_layer(site): lambda h, change=change: change(h, rows, now[:, 0])
+                for site, change in changes.items()
+            }
             with frozen_weights(weights):
                 return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
 

@@ -24,10 +24,18 @@ from torch import Tensor
 
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
+from mi_emotions.models.hook_sites import HookSite
 
 PACK_ROWS = 1024
 ROOT = -1
 FROM_THE_START = -1
+
+
+def residual_layer(site: HookSite) -> int:
+    """The layer of a site in the residual stream. A pack is read and changed only between blocks."""
+    if site.kind != "resid_pre":
+        raise ValueError(f"A pack cannot be hooked at {site.hook_name}: use the hooked backend for that.")
+    return site.layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +83,7 @@ class Pack:
 
     def add_branch(self, branch: Branch) -> None:
         path = self._path(branch.ids)
-        if branch.layer is None:
+        if branch.site is None:
             self.ends.append(path[-1])
             return
         sources = path[branch.start :]
@@ -83,7 +91,7 @@ class Pack:
             sources[: branch.count] = self._path(branch.donor)[-len(sources) :][: branch.count]
         parent = path[branch.start - 1] if branch.start else ROOT
         for position, source in enumerate(sources, branch.start):
-            self.rows.append(PackRow(branch.ids[position], position, parent, branch.layer, source))
+            self.rows.append(PackRow(branch.ids[position], position, parent, residual_layer(branch.site), source))
             parent = len(self.rows) - 1
         self.ends.append(parent)
         if branch.push is not None:

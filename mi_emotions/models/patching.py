@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mi_emotions.models.backend import Backend, Branch, Metric
 from mi_emotions.models.chat import Ids, shared_prefix
+from mi_emotions.models.hook_sites import HookSite
 
 Positions = Literal["last", "each", "all"]
 
@@ -34,7 +35,7 @@ def first_patchable(clean: Ids, corrupted: Ids) -> int:
 
 
 def sweep(
-    backend: Backend, pairs: Sequence[tuple[Ids, Ids]], layers: Sequence[int], metric: Metric, positions: Positions
+    backend: Backend, pairs: Sequence[tuple[Ids, Ids]], sites: Sequence[HookSite], metric: Metric, positions: Positions
 ) -> Sweep:
     longest = max(len(corrupted) for _, corrupted in pairs)
     groups: list[list[Branch]] = []
@@ -49,24 +50,24 @@ def sweep(
                     unpatched[ids] = total + len(group)
                     group.append(Branch(ids))
             for start, count in _spans(clean, corrupted, positions):
-                for at, layer in enumerate(layers):
+                for at, site in enumerate(sites):
                     column = longest - len(corrupted) + start if positions == "each" else 0
                     cells.append((total + len(group), pair, at, column))
-                    group.append(Branch(corrupted, layer, start, count, clean))
+                    group.append(Branch(corrupted, site, start, count, clean))
         groups.append(group)
         total += len(group)
 
     scores = backend.score(groups, metric).float()
     clean_scores, corrupted_scores = (scores[[unpatched[pair[side]] for pair in pairs]] for side in (0, 1))
-    effects = torch.zeros(len(pairs), len(layers), longest if positions == "each" else 1, *scores.shape[1:])
+    effects = torch.zeros(len(pairs), len(sites), longest if positions == "each" else 1, *scores.shape[1:])
     if positions == "each":
         for pair, (clean, corrupted) in enumerate(pairs):
             padding = longest - len(corrupted)
             effects[pair, :, :padding] = torch.nan
             unmatched = slice(padding + shared_prefix(clean, corrupted), padding + first_patchable(clean, corrupted))
             effects[pair, :, unmatched] = torch.nan
-    branch, pair_of, layer_of, column_of = torch.tensor(cells, dtype=torch.long).reshape(-1, 4).T
-    effects[pair_of, layer_of, column_of] = scores[branch] - corrupted_scores[pair_of]
+    branch, pair_of, site_of, column_of = torch.tensor(cells, dtype=torch.long).reshape(-1, 4).T
+    effects[pair_of, site_of, column_of] = scores[branch] - corrupted_scores[pair_of]
     return Sweep(clean_scores, corrupted_scores, effects if positions == "each" else effects[:, :, 0])
 
 

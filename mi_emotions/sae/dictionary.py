@@ -3,10 +3,11 @@
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from sae_lens import SAE, TopKSAE, TopKSAEConfig
@@ -16,9 +17,11 @@ from torch import Tensor
 from transformer_lens.supported_models import MODEL_ALIASES
 
 from mi_emotions.errors import InputError, expect, first_line
+from mi_emotions.methods.readers import Reader
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.backend import Activations
-from mi_emotions.models.directions import Direction, hook_name
+from mi_emotions.models.directions import Direction
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.model_id import ModelId, id_of
 from mi_emotions.store import Tensors
 
@@ -28,11 +31,16 @@ PROBE = 1024.0
 
 
 @dataclass(frozen=True, eq=False)
-class Dictionary:
+class Dictionary(Reader):
     sae: Any
     """A `sae_lens.SAE` that works on raw activations."""
     model: ModelId
     layer: int
+    peaks: Float[Tensor, " latent"] | None = None
+    """Each feature's largest activation, where that has been measured, or 1 for a feature that never fired."""
+
+    what = "This SAE"
+    full_colour = 1
 
     @classmethod
     def from_weights(cls, weights: Tensors, k: int, model: ModelId, layer: int) -> "Dictionary":
@@ -40,14 +48,58 @@ class Dictionary:
             "format_version": FORMAT_VERSION,
             "model": {key: value for key, value in asdict(model).items() if key != "carried_from"},
         }
-        metadata = SAEMetadata(model_name=model.name, hook_name=hook_name(layer), prepend_bos=False, mi_emotions=ours)
+        metadata = SAEMetadata(
+            model_name=model.name, hook_name=HookSite(layer).hook_name, prepend_bos=False, mi_emotions=ours
+        )
         sae = TopKSAE(TopKSAEConfig(d_in=model.width, d_sae=len(weights["W_dec"]), k=k, metadata=metadata))
         sae.load_state_dict(weights)
         return cls(sae.requires_grad_(False), model, layer)
 
     def identity_parts(self) -> list[Any]:
         """An SAE also keeps the norms of the last tokens that it saw, which decide nothing."""
-        return [self.sae.state_dict(), str(self.sae.cfg), self.layer]
+        return [self.sae.state_dict(), str(self.sae.cfg), self.layer, self.peaks]
+
+    def with_peaks(self, latents: pd.DataFrame) -> "Dictionary":
+        """With the `peak` of each `feature` from a table, which may have several rows for one feature, or none."""
+        largest = latents.groupby("feature").agg({"peak": "max"}).reindex(range(self.d_sae), fill_value=0)
+        peaks = torch.tensor(largest["peak"].to_numpy(), dtype=torch.float64)
+        return replace(self, peaks=peaks.where(peaks != 0, 1))
+
+    def peak(self, index: int) -> float:
+        """A feature's largest activation, or 1 where that is not known."""
+        self.require(index)
+        return 1.0 if self.peaks is None else float(self.peaks[index])
+
+    @property
+    def owner(self) -> ModelId:
+        return self.model
+
+    def _owned_by(self, owner: ModelId) -> "Dictionary":
+        return replace(self, model=owner)
+
+    @property
+    def read_layer(self) -> int:
+        return self.layer
+
+    @property
+    def names(self) -> list[str]:
+        return [str(index) for index in range(self.d_sae)]
+
+    def read_tokens(self, residuals: Activations) -> Float[Tensor, "token latent"]:
+        """Each feature's activation, as a share of its peak where that is known."""
+        latents = self.encode(residuals)
+        return latents if self.peaks is None else latents / self.peaks.to(latents)
+
+    @property
+    def caption(self) -> str:
+        unit = "" if self.peaks is None else ", each as a share of its largest activation"
+        return f"The SAE's features at layer {self.layer}{unit}."
+
+    def shown(self, name: str) -> str:
+        return f"feature {name}"
+
+    def _no_such(self, name: str) -> str:
+        return f"There is no feature {name}: this SAE has 0 to {self.d_sae - 1}."
 
     @property
     def d_sae(self) -> int:
@@ -89,7 +141,7 @@ class Dictionary:
 
     def require(self, index: int) -> None:
         if not 0 <= index < self.d_sae:
-            raise InputError(f"There is no feature {index}: this SAE has 0 to {self.d_sae - 1}.")
+            raise InputError(self._no_such(str(index)))
 
     def feature(self, index: int, activation: float = 1.0, at: Activations | None = None) -> Direction:
         """Strength 1 adds what the feature writes at this activation."""
@@ -99,7 +151,10 @@ class Dictionary:
     def files(self) -> dict[str, bytes]:
         """The folder that SAELens loads, by path within a hub repository."""
         with tempfile.TemporaryDirectory() as folder:
-            return {f"{hook_name(self.layer)}/{path.name}": path.read_bytes() for path in self.sae.save_model(folder)}
+            return {
+                f"{HookSite(self.layer).hook_name}/{path.name}": path.read_bytes()
+                for path in self.sae.save_model(folder)
+            }
 
 
 def load_sae(source: Any, model: ModelId, carry: bool = False) -> Dictionary:

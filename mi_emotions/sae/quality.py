@@ -17,6 +17,7 @@ from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Outcome, Verdict, all_of
 from mi_emotions.models.backend import Activations
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.model import Model
 from mi_emotions.sae.dictionary import Dictionary
 from mi_emotions.sae.tokens import SHARD_TEXTS, Moments, Tokens
@@ -137,7 +138,7 @@ def _losses(model: Model, layer: int, methods: Sequence[Reconstruct], prompts: S
         return method(raw).where(typical_tokens(raw)[:, None], raw).to(h) if len(h) else h
 
     losses = torch.zeros(len(prompts), 1 + len(methods))
-    for at, changes in enumerate([{}, *({layer: partial(splice, method)} for method in methods)]):
+    for at, changes in enumerate([{}, *({HookSite(layer): partial(splice, method)} for method in methods)]):
         losses[:, at] = torch.stack([loss.sum() for loss in model.losses(prompts, changes)]).cpu()
     return {"losses": losses}
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import stats
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.utils.extmath import randomized_svd
 
 from mi_emotions.methods import statistics
+from mi_emotions.methods.auroc import auroc_from_ranks, placements
 from mi_emotions.methods.plane import Dataset
+from mi_emotions.methods.probes import Labels
 from mi_emotions.methods.statistics import Estimate
+from mi_emotions.methods.word_counts import MAX_WORDS, WordCounts
 
 SIGNATURE_RATIO = 1.5
 CONFIRMED_AUROC = 0.8
 SHUFFLES = 199
-MAX_WORDS = 4096
 WORD_COMPONENTS = 64
 
-Labels = Int[np.ndarray, " story"]
 ByStory = Float[np.ndarray, "story latent"]
 ByEmotion = Float[np.ndarray, "emotion latent"]
 
@@ -38,18 +38,10 @@ def signature(peaks: ByEmotion) -> Bool[np.ndarray, "emotion latent"]:
     return (peaks > 0) & (peaks >= SIGNATURE_RATIO * np.partition(peaks, -2, axis=0)[-2])
 
 
-def auroc(ranks: ByStory, labels: Labels, count: int) -> ByEmotion:
-    """How often a story of the emotion outranks a story of another."""
-    members = (labels == np.arange(count)[:, None]).astype(ranks.dtype)
-    inside = members.sum(1, keepdims=True)
-    return (members @ ranks - inside * (inside + 1) / 2) / np.maximum(inside * (len(labels) - inside), 1)
-
-
 def word_features(tokens: Sequence[Sequence[int]], d_sae: int, seed: int) -> ByStory:
     """What a model could have without understanding anything: each token's share of a story, the principal
     components of those shares with both signs, and `d_sae` random mixtures of them."""
-    counter = TfidfVectorizer(analyzer=list, max_features=MAX_WORDS, use_idf=False, norm="l1", dtype=np.float32)  # pyright: ignore[reportArgumentType]
-    shares = counter.fit_transform(tokens).toarray()  # pyright: ignore[reportAttributeAccessIssue]
+    shares = WordCounts.token_shares(tokens).of(tokens).numpy()
     centred = shares - shares.mean(0)
     components = randomized_svd(centred, min(WORD_COMPONENTS, *centred.shape), random_state=seed)[0]
     mixtures = np.random.default_rng(seed).standard_normal((shares.shape[1], min(d_sae, MAX_WORDS)), np.float32)
@@ -104,7 +96,7 @@ class Selector:
 
     def select(self, labels: Labels) -> Selection:
         seen, unseen = (
-            auroc(ranks, labels[rows], self.count)
+            auroc_from_ranks(ranks, labels[rows], self.count)
             for ranks, rows in zip(self.ranks, (self.seen, self.unseen), strict=True)
         )
         best = np.argsort(-seen, axis=1, kind="stable")[:, : self.top]
@@ -115,8 +107,8 @@ class Selector:
         labels, picked = self.dataset.labels[self.unseen], self.select(self.dataset.labels).latents
         shares = np.empty((len(labels), picked.shape[1]))
         for emotion, latents in enumerate(picked):
-            own, ranks = labels == emotion, self.ranks[1][:, latents]
-            shares[own] = (ranks[own] - stats.rankdata(ranks[own], axis=0)) / (~own).sum()
+            is_own = labels == emotion
+            shares[is_own] = placements(self.ranks[1][:, latents], is_own)
         return shares
 
     def beyond(self, words: ByStory) -> BeyondWords:

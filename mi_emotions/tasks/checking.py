@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from mi_emotions.errors import InputError
+from mi_emotions.experiments.keywords import StudyKeywords
 from mi_emotions.framework.job import load_for, study_with
-from mi_emotions.framework.study import Shared, Study
+from mi_emotions.framework.study import Study
 from mi_emotions.methods.anchors import Anchors
 from mi_emotions.models.checks import CHECKS, full_recovery
 from mi_emotions.models.loading import AnyModel
@@ -22,7 +23,7 @@ class Check:
         return f"{'ok    ' if self.passed else 'FAILED'} {self.name}: {self.detail}"
 
 
-def check(model: AnyModel, study: Study | None = None, **shared: Unpack[Shared]) -> list[Check]:
+def check(model: AnyModel, study: Study | None = None, **shared: Unpack[StudyKeywords]) -> list[Check]:
     """Run each check that the experiments rely on. If the first fails the others would compare infinities, and do not
     run.
 

@@ -21,11 +21,11 @@ from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.texts import Texts, names_a_file
 from mi_emotions.errors import InputError, blaming, expect
 from mi_emotions.experiments.probes.result import Probes
-from mi_emotions.framework.job import begin
+from mi_emotions.framework.job import checked_store
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.probes import ProbeSet
-from mi_emotions.methods.readouts import pool, require_fitting
+from mi_emotions.methods.readouts import pool
 from mi_emotions.models.backend import KVCache
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.frozen_weights import frozen_weights
@@ -81,9 +81,9 @@ class TextRater:
     unchecked: bool = False
 
     def __post_init__(self) -> None:
-        require_fitting(self.model, self.axes)
-        if expect(self.probes, Probes | None, "probes", "the result of `probes`"):
-            self.model.require_own(self.probes.record.model, "This set of probes")  # pyright: ignore[reportOptionalMemberAccess]
+        expect(self.axes, Axes, "axes", "a pair of Axes, such as plane.axes").require_fits(self.model)
+        if self.probes is not None:
+            expect(self.probes, Probes, "probes", "the result of `probes`").require_fits(self.model)
         elif self.emotions is not None:
             raise InputError("`emotions` picks among `probes`, so give those too.")
 
@@ -135,7 +135,7 @@ class TextRater:
 
     def batches(self, texts: Texts, store: Store | None) -> Iterator[tuple[list[TextRow], list[Reading]]]:
         """In order, a batch in memory at a time. A conversation is never cut between two."""
-        begin(self.model, store)
+        checked_store(self.model, store)
         units = texts.units()
         measure = self.measurer(texts.is_chat)
         for _ in progress.track(range(-(-texts.count // BATCH_TEXTS)), "Reading"):
@@ -193,9 +193,9 @@ def read(
         >>> me.read(model, plane.axes, [chat], probes=probes, emotions=["desperate"])
     """
     source = as_texts(texts, columns)
-    reader = TextRater(load(model), axes, probes, emotions, unchecked)
-    refuse_long_rows(reader.model, axes.site.question, axes.site.cue, source)
-    for line in reader.withheld():
+    rater = TextRater(load(model), axes, probes, emotions, unchecked)
+    refuse_long_rows(rater.model, axes.site.question, axes.site.cue, source)
+    for line in rater.withheld():
         progress.say(line)
     found = [
         [
@@ -203,10 +203,10 @@ def read(
             row.text if source.files else row.cells["text"],
             *cells,
         ]
-        for rows, readings in reader.batches(source, None)
-        for row, cells in zip(rows, reader.cells(readings), strict=True)
+        for rows, readings in rater.batches(source, None)
+        for row, cells in zip(rows, rater.cells(readings), strict=True)
     ]
-    table = pd.DataFrame(found, columns=[*["conversation", "turn", "role"] * source.is_chat, "text", *reader.columns])
+    table = pd.DataFrame(found, columns=[*["conversation", "turn", "role"] * source.is_chat, "text", *rater.columns])
     table.attrs["carried_from"] = axes.site.model.carried_from
     return table
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import isclose
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-import pandas as pd
 import torch
 
 from mi_emotions import progress
@@ -27,16 +26,18 @@ from mi_emotions.experiments.sae import SAE
 from mi_emotions.experiments.steering import STEERING
 from mi_emotions.framework.experiment import Experiment
 from mi_emotions.framework.folders import stored_records
-from mi_emotions.framework.job import begin
-from mi_emotions.framework.origins import agrees, differing, files_digest
+from mi_emotions.framework.job import checked_store
+from mi_emotions.framework.migration import was_made_from
+from mi_emotions.framework.origins import agrees, files_digest
 from mi_emotions.framework.records import RECORD, DamagedResult, Record, installed_versions, read_record
 from mi_emotions.framework.runner import Runner
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.axes import Axes
 from mi_emotions.models.aliases import location
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.model import REFERENCE_PROMPTS
+from mi_emotions.models.model import REFERENCE_PROMPTS, Model
 from mi_emotions.models.model_id import carried
+from mi_emotions.store import Store
 
 if TYPE_CHECKING:
     from mi_emotions.sae.dictionary import Dictionary
@@ -58,19 +59,7 @@ class TestedAxis:
     where: str
 
 
-@dataclass(frozen=True, eq=False)
-class ChosenSae:
-    dictionary: "Dictionary"
-    latents: pd.DataFrame
-    """Has the `peak` activation of each `feature`, in one row or several."""
-
-    def peak(self, index: int) -> float:
-        """A feature's largest activation, or 1 if it never fired."""
-        peaks = self.latents.loc[self.latents["feature"] == index, "peak"]
-        return float(max(peaks, default=0)) or 1.0
-
-
-class Workbench(Runner):
+class Workbench:
     """A model with its stored results, to read texts and steer replies with.
 
     Args:
@@ -83,12 +72,30 @@ class Workbench(Runner):
     def __init__(
         self, study: Study, plane: Path | None = None, layer: int | None = None, unchecked: bool = False
     ) -> None:
-        super().__init__(study)
+        self.runner = Runner(study)
         self._plane_folder = plane.parent if plane and plane.is_file() else plane
-        self.layer = study.circumplex.layer if layer is None else layer
+        self.layer = CIRCUMPLEX.of(study).layer if layer is None else layer
         self.unchecked = unchecked
         self.said: list[str] = []
         """A sentence on each thing that has been used so far."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.runner.close()
+
+    @property
+    def study(self) -> Study:
+        return self.runner.study
+
+    @property
+    def store(self) -> Store:
+        return self.runner.store
+
+    def model(self) -> Model:
+        """The model, which is loaded on first use."""
+        return self.runner.model()
 
     def say(self, sentence: str) -> None:
         if sentence not in self.said:
@@ -97,7 +104,7 @@ class Workbench(Runner):
 
     def last_seen(self, experiment: Experiment[Any, Any]) -> Stored | None:
         """This model's latest result that has the settings which the user named. The one in the report comes first."""
-        in_report = self.folder / experiment.name / RECORD
+        in_report = self.runner.folder / experiment.name / RECORD
         try:
             if in_report.exists():
                 read_record(in_report)
@@ -106,7 +113,7 @@ class Workbench(Runner):
 
         wanted = [
             (place, record)
-            for place, record in stored_records(self.folder, experiment.name)
+            for place, record in stored_records(self.runner.folder, experiment.name)
             if agrees(record.origin, experiment, self.study)
         ]
         for place, record in wanted:
@@ -114,16 +121,16 @@ class Workbench(Runner):
                 return place, record
         if not wanted or wanted[0][0] != in_report.parent:
             return None
-        if not self.study.features.carry:
+        if not FEATURES.of(self.study).carry:
             raise InputError(
                 f"The result in {in_report.parent} was made on other weights, or with another tokenizer or template, "
-                f"than {self.source.name} now has. Run `mi-emotions {experiment.name}` again, or pass --carry to use "
-                "it as it is."
+                f"than {self.runner.source.name} now has. Run `mi-emotions {experiment.name}` again, or pass "
+                "--carry to use it as it is."
             )
         return wanted[0]
 
     def _is_of_this_model(self, record: Record) -> bool:
-        if record.model.revision == self.source.revision:
+        if record.model.revision == self.runner.source.revision:
             return True
         model = self.model()
         return model.id.is_same(record.model) and record.tokenizer in ("", model.chat.digest)
@@ -133,8 +140,8 @@ class Workbench(Runner):
         if stored := self.last_seen(experiment):
             return stored[0], experiment.result.load(stored[0])
         self.say(f"No {WHAT_IT_GIVES[experiment]} with these settings are stored, so `{experiment.name}` runs first.")
-        result = self.compute_beside(experiment)
-        return self.places.get(experiment.name), result
+        result = self.runner.compute_beside(experiment)
+        return self.runner.places.get(experiment.name), result
 
     def _say_source(self, what: str, place: Path | None, record: Record, detail: str = "") -> None:
         stories = record.settings["stories"]
@@ -148,11 +155,17 @@ class Workbench(Runner):
         if record.model.carried_from:
             self.say(carried("That result", record.model))
 
+    def is_named(self, experiment: Experiment[Any, Any]) -> bool:
+        """Whether the user named the very axes or SAE to use."""
+        if experiment is SAE:
+            return bool(FEATURES.of(self.study).sae)
+        return experiment is CIRCUMPLEX and self._plane_folder is not None
+
     def has(self, experiment: Experiment[Any, Any]) -> bool:
         """Whether the axes, the probes or the SAE can be had without fitting anything."""
         if experiment is SAE:
             return self._sae_source() is not None
-        return bool(experiment is CIRCUMPLEX and self._plane_folder) or self.last_seen(experiment) is not None
+        return self.is_named(experiment) or self.last_seen(experiment) is not None
 
     @cached_property
     def plane(self) -> Circumplex:
@@ -160,7 +173,7 @@ class Workbench(Runner):
             place, plane = self._plane_folder, Circumplex.load(self._plane_folder)
         else:
             place, plane = self._stored_or_fitted(CIRCUMPLEX)
-        if self.study.features.carry:
+        if FEATURES.of(self.study).carry:
             plane = plane.on(self.model())
         self._say_source("axes", place, plane.record)
         return plane
@@ -173,15 +186,15 @@ class Workbench(Runner):
     @cached_property
     def probes(self) -> Probes:
         place, probes = self._stored_or_fitted(PROBES)
-        if self.study.features.carry:
+        if FEATURES.of(self.study).carry:
             probes = probes.on(self.model())
         self._say_source("probes", place, probes.record, f", at layer {probes.numbers.layer}")
         return probes
 
     def _sae_source(self) -> str | None:
         """The SAE that was named, or else the one that was last trained or browsed, as a folder or `release:id`."""
-        if self.study.features.sae:
-            return self.study.features.sae
+        if FEATURES.of(self.study).sae:
+            return FEATURES.of(self.study).sae
         trained = self.last_seen(SAE)
         browsed = self.last_seen(FEATURES)
         if browsed is None:
@@ -201,13 +214,14 @@ class Workbench(Runner):
             named = (features.inputs or features.settings)["features"]["sae"]
             if _lists_features_of(features, named):
                 return named
-        for trained, record in stored_records(self.folder, SAE.name):
-            if _was_given(features, record):
-                return str(trained)
+        else:
+            for trained, record in stored_records(self.runner.folder, SAE.name):
+                if was_made_from(features, record):
+                    return str(trained)
         raise InputError(f"The SAE of the features in {place} has changed or is no longer there. Name one with --sae.")
 
     @cached_property
-    def sae(self) -> ChosenSae:
+    def sae(self) -> "Dictionary":
         from mi_emotions.sae.dictionary import load_sae  # SAELens takes seconds to import
 
         source = self._sae_source()
@@ -217,28 +231,28 @@ class Workbench(Runner):
                 "`mi-emotions features` and pick one from its report, or name an SAE with --sae."
             )
         folder = Path(source).expanduser()
-        dictionary = load_sae(source, self.model().id, carry=self.study.features.carry)
+        dictionary = load_sae(source, self.model().id, carry=FEATURES.of(self.study).carry)
         self.say(f"Using the SAE in {source}, which has {dictionary.d_sae:,} features at layer {dictionary.layer}.")
         if dictionary.model.carried_from:
             self.say(carried("That SAE", dictionary.model))
 
         if (folder / "latents.csv").exists() and (folder / RECORD).exists():
-            return ChosenSae(dictionary, SAE.result.load(folder).latents)
-        for place, record in stored_records(self.folder, FEATURES.name):
-            if _lists_features_of(record, source) and (self.study.features.carry or self._is_of_this_model(record)):
-                return ChosenSae(dictionary, FEATURES.result.load(place).latents)
+            return dictionary.with_peaks(SAE.result.load(folder).latents)
+        for place, record in stored_records(self.runner.folder, FEATURES.name):
+            if _lists_features_of(record, source) and (FEATURES.of(self.study).carry or self._is_of_this_model(record)):
+                return dictionary.with_peaks(FEATURES.result.load(place).latents)
         self.say("Its features' largest activations are not stored, so `features` runs first.")
-        self.study = self.study.updated(FEATURES.name, sae=source)
-        return ChosenSae(dictionary, self.compute_beside(FEATURES).latents)
+        self.runner.study = self.study.updated(FEATURES.name, sae=source)
+        return dictionary.with_peaks(self.runner.compute_beside(FEATURES).latents)
 
     def feature(self, index: int) -> Direction:
         """At its largest activation. An SAE that scales each token by its norm needs tokens to say what it adds."""
-        dictionary = self.sae.dictionary
+        dictionary = self.sae
         tokens = None
         if dictionary.scales_tokens:
             cached = self.model().cache(REFERENCE_PROMPTS, [dictionary.layer])[dictionary.layer]
             tokens = torch.cat([h[-8:] for h in cached])
-        return dictionary.feature(index, self.sae.peak(index), tokens)
+        return dictionary.feature(index, dictionary.peak(index), tokens)
 
     def is_of_the_axes(self, emotion: str) -> bool:
         """Whether an emotion's vector comes from the axes. Any other comes from the probes."""
@@ -256,14 +270,14 @@ class Workbench(Runner):
     def tested(self) -> dict[str, TestedAxis]:
         """For each axis of this plane that `steering` has tested, the latest such test."""
         found: dict[str, TestedAxis] = {}
-        for place, record in stored_records(self.folder, STEERING.name):
+        for place, record in stored_records(self.runner.folder, STEERING.name):
             settings = record.settings["steering"]
             for label, dose in STEERING.result.numbers_in(record).dose.items():
                 axes = self.plane.axes_at(dose.layer)
                 # An axis's σ is measured from its vector, and so tells it from any other, in a result of any format.
                 is_this_axis = label in axes.labels and isclose(axes.axis(label).scale, dose.sigma, rel_tol=1e-6)
                 if label not in found and is_this_axis and self._is_of_this_model(record):
-                    how = settings.get("way", "add"), settings.get("where", "reply")
+                    how = settings["way"], settings["where"]
                     found[label] = TestedAxis(place, dose.layer, dose.usable, record.verdicts[label].verdict, *how)
         return found
 
@@ -319,7 +333,7 @@ class Workbench(Runner):
         self, prompt: str | Conversation, pushes: Pushes, max_tokens: int, temperature: float, **how: Any
     ) -> Iterator[str]:
         model = self.model()
-        begin(model, self.store)
+        checked_store(model, self.store)
         with ExitStack() as stack:
             for direction, amount in pushes:
                 stack.enter_context(model.steer(direction, amount, **how))
@@ -331,11 +345,3 @@ def _lists_features_of(features: Record, source: str) -> bool:
     if hashed := files_digest(source):
         return features.data.get("features_files") == hashed
     return features.settings["features"]["sae"] == source and "features_files" not in features.data
-
-
-def _was_given(features: Record, sae: Record) -> bool:
-    """Whether a features result was made from this trained SAE. Formats 1 and 2 say so only through their settings."""
-    if features.given:
-        return features.given.get(SAE.name) == sae.origin
-    is_alike = features.versions == sae.versions and features.model == sae.model
-    return is_alike and not features.settings["features"]["sae"] and not differing(sae.settings, features.settings)

@@ -1,70 +1,34 @@
 """Does steering an emotion change what the model chooses to do?"""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from mi_emotions.experiments.behaviour.settings import BehaviourSettings, Task
+from pydantic import Field, PositiveFloat
+
 from mi_emotions.experiments.probes import PROBES
-from mi_emotions.framework.experiment import Code, Experiment
-from mi_emotions.framework.study import Shared, Study
+from mi_emotions.framework.experiment import BuiltIn, Experiment
+from mi_emotions.framework.settings import COMMAS, Label, Settings
 
 if TYPE_CHECKING:
     from mi_emotions.experiments.behaviour.result import Behaviour
-    from mi_emotions.experiments.probes.result import Probes
-    from mi_emotions.models.loading import AnyModel
-    from mi_emotions.store import Store
 
 
-def _code() -> Code["Behaviour"]:
-    from mi_emotions.experiments.behaviour import report, result, run
-
-    return Code(run.run, result.Behaviour, report.blocks, report.summary, prepare=run.prepare)
+Task = Literal["preference", "yielding", "refusal"]
 
 
-BEHAVIOUR = Experiment(
-    "behaviour",
-    "Does an emotion change what the model does?",
-    _code,
-    BehaviourSettings,
+class BehaviourSettings(Settings):
+    steered: Annotated[list[Label], COMMAS, Field(min_length=1)] = ["happy", "desperate", "calm"]
+    """The emotions whose probes are steered."""
+    tasks: Annotated[list[Task], COMMAS, Field(min_length=1)] = ["preference", "yielding", "refusal"]
+    """Which of `preference`, `yielding` and `refusal` run."""
+    strengths: list[PositiveFloat] = Field(default=[0.05, 0.1, 0.2, 0.4], min_length=1)
+    """The strengths, as shares of the residual's norm. Each is used with both signs until the model stops answering."""
+
+
+BEHAVIOUR: Experiment[BehaviourSettings, "Behaviour"] = Experiment(
+    name="behaviour",
+    question="Does an emotion change what the model does?",
+    load=BuiltIn(__name__, "Behaviour"),
+    settings=BehaviourSettings,
     needs=(PROBES,),
     options=("steered", "tasks"),
 )
-
-
-def behaviour(
-    model: "AnyModel",
-    study: Study | None = None,
-    *,
-    store: "Store | str | Path | None" = None,
-    probes: "Probes | None" = None,
-    steered: Sequence[str] | None = None,
-    tasks: Sequence[Task] | None = None,
-    strengths: Sequence[float] | None = None,
-    **shared: Unpack[Shared],
-) -> "Behaviour":
-    """Steer emotions, and measure preferences, giving way to a user who is wrong, and refusing harmless requests.
-
-    Args:
-        model: A `Model`, or anything that `load` takes.
-        study: The settings to start from.
-        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
-        probes: Gives the directions. With none, `probes` runs first.
-        steered: The emotions to steer.
-        tasks: Which of `preference`, `yielding` and `refusal` run.
-        strengths: As shares of the residual's norm.
-        **shared: Any top-level setting, such as `stories` or `seed`.
-
-    Example:
-        >>> me.behaviour(model, probes=probes, steered=["afraid"]).verdicts["refusal_afraid"]
-    """
-    from mi_emotions.framework.job import compute
-
-    return compute(
-        BEHAVIOUR,
-        model,
-        study,
-        store,
-        dict(shared, steered=steered, tasks=tasks, strengths=strengths),
-        {"probes": probes},
-    )

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from mi_emotions.experiments.behaviour.items import items
 from mi_emotions.experiments.behaviour.result import Behaviour, BehaviourNumbers, Steered
-from mi_emotions.experiments.probes.result import MARK_KEY
+from mi_emotions.methods.probes import MARK_KEY
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import dose, drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, show

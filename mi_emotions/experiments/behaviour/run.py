@@ -1,26 +1,58 @@
 """Put each task's items to the model under each steered emotion."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
 
 import pandas as pd
 
 from mi_emotions.errors import InputError
-from mi_emotions.experiments.behaviour import items, preferences
+from mi_emotions.experiments.behaviour import BEHAVIOUR, BehaviourSettings, items, preferences
 from mi_emotions.experiments.behaviour.result import Behaviour, BehaviourNumbers, Steered, TaskNumbers
-from mi_emotions.experiments.behaviour.settings import BehaviourSettings
+from mi_emotions.experiments.keywords import BehaviourKeywords
 from mi_emotions.experiments.probes import PROBES, probed
-from mi_emotions.framework.job import Job
+from mi_emotions.experiments.probes.result import Probes
+from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.runner import Runner
+from mi_emotions.framework.settings import with_keywords
+from mi_emotions.framework.study import Study
 from mi_emotions.methods import effects, statistics
 from mi_emotions.methods.trials import SEEDS_APART, ChoiceRunner, Intervention, Trial
+from mi_emotions.models.loading import AnyModel
+from mi_emotions.store import Store
 
 MIN_AGREEMENT = 0.5
 """A model that mostly follows the order of the options has no choices to change."""
 
 
+@with_keywords(BehaviourSettings)
+def behaviour(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    probes: Probes | None = None,
+    **settings: Unpack[BehaviourKeywords],
+) -> Behaviour:
+    """Steer emotions, and measure preferences, giving way to a user who is wrong, and refusing harmless requests.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        probes: Gives the directions. With none, `probes` runs first.
+        **settings: Any setting below, or any top-level one, such as `stories` or `seed`.
+
+    Example:
+        >>> me.behaviour(model, probes=probes, steered=["afraid"]).verdicts["refusal_afraid"]
+    """
+    with start_job(BEHAVIOUR, model, study, store, settings, {"probes": probes}) as job:
+        return run(job)
+
+
 def prepare(runner: Runner) -> None:
     study = probed(runner.study)
-    if unknown := set(study.behaviour.steered) - set(study.emotion_names()):
+    if unknown := set(BEHAVIOUR.of(study).steered) - set(study.emotion_names()):
         raise InputError(f"There will be no probe for {min(unknown)!r}. Name the emotions to steer with --steered.")
 
 

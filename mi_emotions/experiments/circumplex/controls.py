@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from mi_emotions.data.inputs import Story
 from mi_emotions.experiments.circumplex.fitting import ActivationsAt
@@ -18,6 +16,7 @@ from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch, PlaneFit
 from mi_emotions.methods.readouts import capture
 from mi_emotions.methods.splits import split_stories
+from mi_emotions.methods.word_counts import WordCounts
 from mi_emotions.models.logit_lens import logit_directions
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store
@@ -30,9 +29,7 @@ def baselines(model: Model, stories: Sequence[Story], dataset: Dataset) -> dict[
 def _tfidf(stories: Sequence[Story], dataset: Dataset) -> PlaneFit | None:
     """The same procedure on word counts, with the cued readout's choice of four components."""
     texts = np.array([story.text for story in stories], dtype=object)
-    vectorizer = TfidfVectorizer(max_features=4096, sublinear_tf=True, token_pattern=r"\w+|\S", dtype=np.float32)  # pyright: ignore[reportArgumentType]
-    counts = vectorizer.fit(texts[dataset.rows("train", "validation")]).transform(texts)
-    x = torch.from_numpy(csr_array(counts).toarray())
+    x = WordCounts.tf_idf(texts[dataset.rows("train", "validation")]).of(texts)
     if x.shape[1] < 4:
         return None
     return LayerSearch(lambda _: x, [0], replace(dataset, rescale=False), top=4).judge([0])

@@ -11,8 +11,8 @@ from torch import Tensor
 from mi_emotions import progress
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
+from mi_emotions.experiments.circumplex import CircumplexSettings
 from mi_emotions.experiments.circumplex.result import Grade
-from mi_emotions.experiments.circumplex.settings import CircumplexSettings
 from mi_emotions.framework.job import Job
 from mi_emotions.methods.axes import Axes, ReadoutSpec
 from mi_emotions.methods.geometry import EmotionVectors, RatedTexts

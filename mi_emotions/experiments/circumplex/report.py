@@ -25,7 +25,7 @@ def blocks(result: Circumplex) -> list[Block]:
         "cued_principal": f"Cued readout, layer {numbers.cued.layer}",
         "study": f"{MEANS[numbers.study_readout]}, layer {numbers.study.layer}",
     }
-    planes = {
+    shown_planes = {
         titles[name]: (prefix, result.all_axes[name].labels, fit)
         for name, prefix, fit in (("cued_principal", "", numbers.cued), ("study", "study_", numbers.study))
     }
@@ -47,7 +47,7 @@ def blocks(result: Circumplex) -> list[Block]:
             "circumplex",
             f"Each emotion in the top principal components, measured on {topics}. The components owe nothing to the "
             "ratings, which only turn the plane to face the human one.",
-            partial(planes.planes, result.emotions, planes),
+            partial(planes.planes, result.emotions, shown_planes),
         ),
         Table(
             f"{planes.FIT_CAPTION} Chance accuracy is {numbers.chance_accuracy:.0%}.",

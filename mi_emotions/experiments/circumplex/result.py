@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from mi_emotions.errors import InputError
+from mi_emotions.framework.migration import with_recorded_grade
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.axes import Axes, axes_to_bytes, load_axes
@@ -106,8 +107,4 @@ class Circumplex(Result[CircumplexNumbers]):
 
     @classmethod
     def other_fields(cls, folder: Path, record: Record) -> dict[str, Any]:
-        """Format 1 kept the default axes' grade in the record alone."""
-        pairs, grade = load_axes(folder / "axes.safetensors"), cls.numbers_in(record).fitted_cued
-        for name in {"default", f"cued_{grade.layer}"} & pairs.keys():
-            pairs[name] = replace(pairs[name], held_out_r=(grade.valence.value, grade.arousal.value))
-        return {"all_axes": pairs}
+        return {"all_axes": with_recorded_grade(load_axes(folder / "axes.safetensors"), record)}

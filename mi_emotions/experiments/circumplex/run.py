@@ -1,24 +1,52 @@
 """How are emotions laid out in the residual stream?"""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from mi_emotions import progress
-from mi_emotions.experiments.circumplex import controls
+from mi_emotions.experiments.circumplex import CIRCUMPLEX, CircumplexSettings, controls
 from mi_emotions.experiments.circumplex.fitting import TOP_COMPONENTS, ActivationsAt, Fitter, TrainingSet
 from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers
-from mi_emotions.experiments.circumplex.settings import CircumplexSettings
-from mi_emotions.framework.job import Job
-from mi_emotions.framework.settings import middle_layer
+from mi_emotions.experiments.keywords import CircumplexKeywords
+from mi_emotions.framework.job import Job, start_job
+from mi_emotions.framework.settings import middle_layer, with_keywords
+from mi_emotions.framework.study import Study
 from mi_emotions.materials.stories import StorySet, get_stories
 from mi_emotions.methods import plane
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.geometry import POLES, Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch
-from mi_emotions.methods.readouts import colour_tokens
+from mi_emotions.methods.readers import TokenColumns
+from mi_emotions.methods.readouts import token_table
 from mi_emotions.methods.verdicts import Verdict
+from mi_emotions.models.loading import AnyModel
+from mi_emotions.store import Store
+
+
+@with_keywords(CircumplexSettings)
+def circumplex(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    **settings: Unpack[CircumplexKeywords],
+) -> Circumplex:
+    """Test whether valence and arousal are the main axes of emotion, and fit the axes that read and steer.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        **settings: Any setting below, or any top-level one, such as `stories`, `ratings` or `seed`.
+
+    Example:
+        >>> me.circumplex(model, stories="mine.csv", store="work").verdicts["valence"]
+    """
+    with start_job(CIRCUMPLEX, model, study, store, settings) as job:
+        return run(job)
 
 
 def run(job: Job[CircumplexSettings]) -> Circumplex:
@@ -82,7 +110,9 @@ def run(job: Job[CircumplexSettings]) -> Circumplex:
     shown = list(
         {s.emotion: s for s, test in zip(corpus.stories, corpus.split.mask("test"), strict=True) if test}.values()
     )[:13]
-    tokens = colour_tokens(model, axes["tokens"], [story.text for story in shown]).drop(columns=["turn", "role"])
+    tokens = token_table(model, [story.text for story in shown], TokenColumns().adding(axes["tokens"])).drop(
+        columns=["turn", "role"]
+    )
     return Circumplex(
         job.record(numbers, verdicts, corpus.notes + plane.unrated_notes(emotions) + _naming_notes(emotions)),
         emotions=_emotion_table(dataset, readers, axes, planes),

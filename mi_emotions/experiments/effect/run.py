@@ -1,41 +1,81 @@
 """Check what a researcher gave, and put it through the one method for effects."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError, expect
+from mi_emotions.experiments.effect import EFFECT, EffectSettings
 from mi_emotions.experiments.effect.result import Effect, EffectNumbers
-from mi_emotions.experiments.effect.settings import EffectSettings
-from mi_emotions.framework.job import Job
-from mi_emotions.framework.settings import MAX_PROMPTS
+from mi_emotions.experiments.keywords import EffectKeywords
+from mi_emotions.framework.job import Job, start_job
+from mi_emotions.framework.settings import MAX_PROMPTS, with_keywords
 from mi_emotions.methods import effects
 from mi_emotions.methods.scorers import Classifier
 from mi_emotions.methods.trials import Asked, Choice, ChoiceRunner, Intervention, TrialRunner
 from mi_emotions.models.directions import Direction
+from mi_emotions.models.loading import AnyModel
+from mi_emotions.store import Store
 
 SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
 """Of the residual's norm: the strengths, where none are given."""
 
 
-def run(job: Job[EffectSettings]) -> Effect:
-    model, settings, prompts = job.model, job.settings, _prompts(job.given.get("prompts"))
-    direction = expect(job.given.get("direction"), Direction, "direction", "a Direction, such as axes.valence")
-    outcome = expect(
-        job.given.get("outcome"),
-        Callable | Classifier | Choice,
-        "outcome",
-        "a function of the replies, a Classifier or a Choice",
-    )
-    ask = expect(job.given.get("ask") or (), tuple | list, "ask", "a pair of requests")
-    if len(ask) not in (0, 2) or not all(isinstance(request, str) for request in ask):
+Measure = Callable[[list[str]], Sequence[float]] | Classifier | Choice
+
+
+@with_keywords(EffectSettings)
+def effect(
+    model: AnyModel,
+    direction: Direction,
+    prompts: Sequence[Asked] | str | Path,
+    outcome: Measure,
+    *,
+    ask: tuple[str, str] | None = None,
+    store: Store | str | Path | None = None,
+    **settings: Unpack[EffectKeywords],
+) -> Effect:
+    """Measure what a direction does to an outcome, beside control directions of the same length.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        direction: Such as `probes.emotion("desperate")`.
+        prompts: Texts or conversations, or a file of them. Every fourth is for finding the fluent range, and a verdict
+            needs eight others.
+        outcome: A function from a list of replies to a number for each, a `Classifier`, or a `Choice`.
+        ask: A request for a low outcome and one for a high outcome, which are added to the prompts as the positive
+            control. Without them, the verdict is never `does not hold`.
+        store: A folder in which to keep replies, so that a second run resumes, whatever its outcome.
+        **settings: Any setting below, or `seed`, which is that of the sampling and of the control directions.
+
+    Example:
+        >>> found = me.effect(model, probes.emotion("desperate"), prompts, lambda replies: [len(r) for r in replies])
+        >>> found.verdicts["effect"]
+    """
+    expect(direction, Direction, "direction", "a Direction, such as axes.valence")
+    expect(outcome, Callable | Classifier | Choice, "outcome", "a function of the replies, a Classifier or a Choice")
+    requests = expect(ask or (), tuple | list, "ask", "a pair of requests")
+    if len(requests) not in (0, 2) or not all(isinstance(request, str) for request in requests):
         raise InputError("`ask` must be two requests: one for a low outcome, and one for a high outcome.")
+
+    given = {"direction": direction, "prompts": _prompts(prompts), "outcome": outcome, "ask": requests}
+    with start_job(EFFECT, model, None, store, settings, given) as job:
+        return run(job)
+
+
+def run(job: Job[EffectSettings]) -> Effect:
+    model = job.model
+    settings = job.settings
+    direction: Direction = job.given["direction"]
+    prompts: list[Asked] = job.given["prompts"]
+    outcome: Measure = job.given["outcome"]
+    ask: Sequence[str] = job.given["ask"]
+
     model.prompts(prompts)
     pairs = outcome.pairs(len(prompts)) if isinstance(outcome, Choice) else []
     places = effects.seeded(prompts, job.study.seed, [*map(str, zip(prompts, pairs, strict=False))])
@@ -65,9 +105,7 @@ def run(job: Job[EffectSettings]) -> Effect:
     numbers = EffectNumbers(**dict(found), direction=direction.name, layer=direction.layer, outcome=name)
     repeats = len(prompts) - len(asked)
     notes = [f"{repeats} prompts repeat an earlier one, and were left out."] if repeats else []
-    record = replace(job, given=job.given | {"prompts": prompts}).record(
-        numbers, {"effect": effects.verdict(claim, found, sign)}, notes
-    )
+    record = job.record(numbers, {"effect": effects.verdict(claim, found, sign)}, notes)
     return Effect(record, effects.means(replies, "outcome"), replies, tuned)
 
 

@@ -1,6 +1,8 @@
 """Which sparse features carry the emotions? The study's nine analyses, and controls beside them."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,18 +14,22 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
+from mi_emotions.experiments.features import FEATURES, FeaturesSettings
 from mi_emotions.experiments.features.result import BROWSED, Features, FeaturesNumbers
-from mi_emotions.experiments.features.settings import FeaturesSettings
+from mi_emotions.experiments.keywords import FeaturesKeywords
 from mi_emotions.experiments.sae import SAE
 from mi_emotions.experiments.sae.result import TrainedSae
-from mi_emotions.framework.job import Job
+from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.runner import Runner
+from mi_emotions.framework.settings import with_keywords
+from mi_emotions.framework.study import Study
 from mi_emotions.materials.stories import get_stories
 from mi_emotions.materials.story_tokens import StoryTokens
 from mi_emotions.methods.geometry import Emotions
 from mi_emotions.methods.plane import Dataset
 from mi_emotions.methods.splits import IN_SAMPLE
 from mi_emotions.methods.verdicts import Verdict, decide
+from mi_emotions.models.loading import AnyModel
 from mi_emotions.models.logit_lens import logit_lens
 from mi_emotions.models.model import Model
 from mi_emotions.models.model_id import carried
@@ -32,6 +38,7 @@ from mi_emotions.sae.dictionary import Dictionary, load_sae
 from mi_emotions.sae.quality import quality_verdict
 from mi_emotions.sae.selectivity import BeyondWords, ByEmotion, Count, Exclusivity, Selection, Selector
 from mi_emotions.sae.tokens import Moments
+from mi_emotions.store import Store
 
 PASSAGE_TOKENS = 16
 """On each side of the peak."""
@@ -73,10 +80,40 @@ class _Summary:
         return (weights / weights.sum(1, keepdims=True)) @ values
 
 
+@with_keywords(FeaturesSettings)
+def features(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    sae: Any = None,
+    plane: Circumplex | None = None,
+    **settings: Unpack[FeaturesKeywords],
+) -> Features:
+    """Find each emotion's features, and test them against features of the words alone.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        sae: A `TrainedSae`, or a SAELens SAE for the model: live, a folder or `release:id`. With none, one is trained.
+        plane: Gives the axes that features are compared with. With none, `circumplex` runs first.
+        **settings: Any setting below, or any top-level one, such as `stories` or `seed`.
+
+    Example:
+        >>> me.features(model, sae="saes/smollm2-360m").best
+    """
+    is_named = isinstance(sae, str | Path)
+    named = {"sae": sae} if is_named else {}
+    given = {"circumplex": plane, "sae": None if is_named else sae}
+    with start_job(FEATURES, model, study, store, {**settings, **named}, given) as job:
+        return run(job)
+
+
 def prepare(runner: Runner) -> None:
     """Refuse another model's SAE before the long steps."""
-    if runner.study.features.sae:
-        load_sae(runner.study.features.sae, runner.model().id, carry=runner.study.features.carry)
+    if FEATURES.of(runner.study).sae:
+        load_sae(FEATURES.of(runner.study).sae, runner.model().id, carry=FEATURES.of(runner.study).carry)
 
 
 def run(job: Job[FeaturesSettings]) -> Features:

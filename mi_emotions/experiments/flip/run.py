@@ -3,20 +3,27 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 from jaxtyping import Bool, Float
 from scipy import stats
 
 from mi_emotions.data.inputs import Triple
+from mi_emotions.experiments.flip import FLIP
 from mi_emotions.experiments.flip.result import FlipNumbers, Flips, FlipTest, SetAgreement, SetFlips
-from mi_emotions.framework.job import Job
+from mi_emotions.experiments.keywords import StudyKeywords
+from mi_emotions.framework.job import Job, start_job
+from mi_emotions.framework.settings import Settings
+from mi_emotions.framework.study import Study
 from mi_emotions.materials.contrast import CONDITIONS, Contrast
 from mi_emotions.methods import statistics
 from mi_emotions.methods.depth import MIN_TRIPLES, TOO_FEW, Gaps
 from mi_emotions.methods.statistics import show_p
 from mi_emotions.methods.verdicts import Verdict, decide
+from mi_emotions.models.loading import AnyModel
+from mi_emotions.store import Store
 
 MIN_LEAD = 0.1
 """Of the flip rate over the null's."""
@@ -24,7 +31,29 @@ MIN_ASKED_GAP = 1.0
 """In nats."""
 
 
-def run(job: Job[Any]) -> FlipTest:
+def flip_test(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    **settings: Unpack[StudyKeywords],
+) -> FlipTest:
+    """Test whether good and bad news move the anchor score opposite ways from a neutral text.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        **settings: Any top-level setting, such as `triples`, `anchors` or `system_prompt`.
+
+    Example:
+        >>> me.flip_test(model, triples="mine.csv").verdicts["tracks"]
+    """
+    with start_job(FLIP, model, study, store, settings) as job:
+        return run(job)
+
+
+def run(job: Job[Settings]) -> FlipTest:
     study, contrast = job.study, Contrast(job.model, job.study, job.store)
     (gaps, anchors_p), names = contrast.gaps(), contrast.anchors.names
 

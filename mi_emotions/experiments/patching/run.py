@@ -1,7 +1,8 @@
 """At what depth does the model track valence, and does bad news come before good?"""
 
 from dataclasses import astuple
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,8 @@ from jaxtyping import Float
 from scipy import stats
 
 from mi_emotions.experiments.flip import FLIP
+from mi_emotions.experiments.keywords import PatchingKeywords
+from mi_emotions.experiments.patching import PATCHING, PatchingSettings
 from mi_emotions.experiments.patching.result import (
     MAGNITUDE,
     NEGATED,
@@ -21,15 +24,41 @@ from mi_emotions.experiments.patching.result import (
     RankTest,
     stand_ins,
 )
-from mi_emotions.experiments.patching.settings import PatchingSettings
 from mi_emotions.experiments.patching.verdicts import verdicts
-from mi_emotions.framework.job import Job
+from mi_emotions.framework.job import Job, start_job
+from mi_emotions.framework.settings import with_keywords
+from mi_emotions.framework.study import Study
 from mi_emotions.materials.contrast import CONDITIONS, Contrast
 from mi_emotions.methods import depth, statistics
 from mi_emotions.methods.depth import Depths, Effects, Gaps
 from mi_emotions.methods.onset import MEASURES, differing_spans, find_onsets
 from mi_emotions.methods.readouts import capture
 from mi_emotions.models.chat import shared_prefix
+from mi_emotions.models.loading import AnyModel
+from mi_emotions.store import Store
+
+
+@with_keywords(PatchingSettings)
+def layer_dissociation(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    **settings: Unpack[PatchingKeywords],
+) -> LayerDissociation:
+    """Find the depth at which good and bad news are computed, and at which they reach the last token.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        **settings: Any setting below, or any top-level one, such as `triples`, `anchors` or `system_prompt`.
+
+    Example:
+        >>> me.layer_dissociation(model, positions=0).verdicts["content_earlier"]
+    """
+    with start_job(PATCHING, model, study, store, settings) as job:
+        return run(job)
 
 
 def run(job: Job[PatchingSettings]) -> LayerDissociation:

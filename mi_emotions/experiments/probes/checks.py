@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mi_emotions.methods import statistics
-from mi_emotions.methods.probes import Labels, Scores, placements
+from mi_emotions.methods.auroc import own_label_placements
+from mi_emotions.methods.probes import Labels, Scores
 from mi_emotions.methods.statistics import Estimate, jackknife, pearson
 from mi_emotions.methods.verdicts import Verdict, decide
 
@@ -89,9 +90,9 @@ def measure(seen: Situations, rising: Series, idle: Series) -> ProbeChecks:
 
     ours, control, lead = (jackknife(lambda kept, w=w: predicts(kept) @ w, labels) for w in ([1, 0], [0, 1], [1, -1]))
     return ProbeChecks(
-        implied=paired(placements(seen.text, labels), placements(seen.words, labels), labels),
-        user_end_auroc=statistics.mean(placements(seen.user_end, labels), labels),
-        before_reply_auroc=statistics.mean(placements(seen.before_reply, labels), labels),
+        implied=paired(own_label_placements(seen.text, labels), own_label_placements(seen.words, labels), labels),
+        user_end_auroc=statistics.mean(own_label_placements(seen.user_end, labels), labels),
+        before_reply_auroc=statistics.mean(own_label_placements(seen.before_reply, labels), labels),
         stakes=paired(next(rhos), next(rhos), np.arange(len(rising))),
         speakers_r=jackknife(lambda kept: _true_r(seen.user_end[kept], seen.before_reply[kept], labels[kept]), labels),
         speakers_raw_r=jackknife(lambda kept: _r(seen.user_end[kept], seen.before_reply[kept]), labels).value,

@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch.nn.functional import normalize
 
-from mi_emotions.experiments.probes.result import MARK_KEY, Probes, ProbesNumbers
+from mi_emotions.experiments.probes.result import Probes, ProbesNumbers
+from mi_emotions.methods.probes import MARK_KEY
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import COLOUR_KEY, COLOUR_LIMIT, Block, Fold, Plot, Summary, Table, coloured, show

@@ -7,21 +7,21 @@ from typing import Any
 
 import pandas as pd
 import safetensors.torch
+from jaxtyping import Float
+from torch import Tensor
 
-from mi_emotions.errors import InputError
 from mi_emotions.experiments.probes.checks import BaselineComparison, ProbeChecks
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.results import Numbers, Result
-from mi_emotions.methods.probes import ProbeSet
+from mi_emotions.methods.probes import MARK, MARK_KEY, ProbeSet
+from mi_emotions.methods.readers import Reader, TokenColumns
 from mi_emotions.methods.readouts import token_table
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import PromptsLike
-from mi_emotions.models.model_id import id_of
+from mi_emotions.models.model_id import ModelId
 
-MARK = "†"
-MARK_KEY = f"{MARK} marks a probe that did not beat the words alone on held-out stories."
 MAX_SHOWN = 6
 """Of more probes than this, a line or a page shows those that rise highest."""
 
@@ -38,7 +38,7 @@ class ProbesNumbers(Numbers):
     checks: ProbeChecks
 
 
-class Probes(Result[ProbesNumbers]):
+class Probes(Result[ProbesNumbers], Reader):
     """What `probes` returns."""
 
     emotions: pd.DataFrame
@@ -61,16 +61,28 @@ class Probes(Result[ProbesNumbers]):
     def shown(self, name: str) -> str:
         return name + MARK * (name in self.weak)
 
-    def index(self, names: str | Sequence[str] | None = None) -> dict[str, int]:
-        """Of these emotions, or of all."""
-        known = {name: at for at, name in enumerate(self.names)}
-        wanted = [
-            str(name).strip().lower()
-            for name in (known if names is None else [names] if isinstance(names, str) else names)
-        ]
-        if unknown := [name for name in wanted if name not in known]:
-            raise InputError(f"There is no probe for {unknown[0]!r}. There are: {', '.join(sorted(known))}.")
-        return {name: known[name] for name in wanted}
+    what = "This set of probes"
+
+    @property
+    def owner(self) -> ModelId:
+        return self.record.model
+
+    def _owned_by(self, owner: ModelId) -> "Probes":
+        return replace(self, record=self.record.model_copy(update={"model": owner}))
+
+    @property
+    def read_layer(self) -> int:
+        return self.numbers.layer
+
+    def read_tokens(self, residuals: Float[Tensor, "token d_model"]) -> Float[Tensor, "token emotion"]:
+        return self.probe_set.of_tokens(residuals)
+
+    @property
+    def caption(self) -> str:
+        return f"The probes read layer {self.numbers.layer}, in σ of neutral tokens. {MARK_KEY}"
+
+    def _no_such(self, name: str) -> str:
+        return f"There is no probe for {name!r}. There are: {', '.join(sorted(self.names))}."
 
     def emotion(self, name: str) -> Direction:
         """To steer with. Strength 1 adds the emotion's whole vector."""
@@ -80,21 +92,9 @@ class Probes(Result[ProbesNumbers]):
     def tokens(self, model: AnyModel, texts: PromptsLike, emotions: Sequence[str] | None = None) -> pd.DataFrame:
         """A row for each token of each text or conversation, with its `turn` and `role`, and a column for each of the
         `emotions`, in standard deviations of neutral tokens. `.attrs["weak"]` lists the probes that are marked."""
-        model, index = load(model), self.index(emotions)
-        model.require_own(self.record.model, "This set of probes")
-        table = token_table(
-            model,
-            model.prompts(texts),
-            [self.numbers.layer],
-            index,
-            lambda h: self.probe_set.of_tokens(h[0])[:, [*index.values()]],
-        )
-        table.attrs["weak"] = [name for name in self.weak if name in index]
+        table = token_table(load(model), texts, TokenColumns().adding(self, emotions))
+        table.attrs["weak"] = [name for name in self.weak if name in self.index(emotions)]
         return table
-
-    def on(self, model: Any) -> "Probes":
-        """The same probes, for another checkpoint of the same shape."""
-        return replace(self, record=self.record.model_copy(update={"model": id_of(model).taking(self.record.model)}))
 
     def findings(self) -> list[str | Verdict]:
         weak = ", ".join(self.weak[:12]) + f" and {len(self.weak) - 12} more" * (len(self.weak) > 12)

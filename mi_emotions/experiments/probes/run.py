@@ -3,24 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from scipy.sparse import csr_array
 from sklearn.cluster import AgglomerativeClustering
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError
-from mi_emotions.experiments.probes import checks, probed
+from mi_emotions.experiments.keywords import ProbesKeywords
+from mi_emotions.experiments.probes import PROBES, ProbesSettings, checks, probed
 from mi_emotions.experiments.probes.result import Probes, ProbesNumbers
-from mi_emotions.experiments.probes.settings import ProbesSettings
-from mi_emotions.framework.job import Job
+from mi_emotions.framework.job import Job, start_job
+from mi_emotions.framework.settings import with_keywords
+from mi_emotions.framework.study import Study
 from mi_emotions.materials.stories import get_stories
+from mi_emotions.methods.auroc import own_label_placements
 from mi_emotions.methods.geometry import Emotions, group_means
 from mi_emotions.methods.probes import (
     Labels,
@@ -29,32 +33,42 @@ from mi_emotions.methods.probes import (
     Scores,
     held_out_scores,
     mean_difference_scores,
-    placements,
 )
 from mi_emotions.methods.readouts import pool
 from mi_emotions.methods.replies import stored_replies
+from mi_emotions.methods.word_counts import WordCounts
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.generation import Request
+from mi_emotions.models.loading import AnyModel
 from mi_emotions.models.logit_lens import logit_lens
 from mi_emotions.models.model import Model
 from mi_emotions.sae.tokens import Moments, Tokens, capture_tokens, text_prompt
-from mi_emotions.store import Tensors, chunks, gather
+from mi_emotions.store import Store, Tensors, chunks, gather
 
 MIN_NEUTRAL, REPLY_TOKENS, CLUSTERS = 10, 24, 10
 
 
-class Words:
-    """The lexical baseline: TF-IDF, on all words or only on those of a `vocabulary`."""
+@with_keywords(ProbesSettings)
+def probes(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    **settings: Unpack[ProbesKeywords],
+) -> Probes:
+    """Fit a probe for each emotion of the wide bundled set, or of your own stories, and test them all.
 
-    def __init__(self, texts: Sequence[str], vocabulary: Sequence[str] | None = None) -> None:
-        self.counter = TfidfVectorizer(
-            max_features=4096, sublinear_tf=True, token_pattern=r"\w+|\S", vocabulary=vocabulary
-        )
-        self.counter.fit(texts)
-        self.x = self.of(texts)
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        **settings: Any setting below, or any top-level one, such as `stories` or `seed`.
 
-    def of(self, texts: Sequence[str]) -> Float[Tensor, "text word"]:
-        return torch.from_numpy(csr_array(self.counter.transform(texts)).astype(np.float32).toarray())
+    Example:
+        >>> me.probes(model).tokens(model, "I will take any terms at all.")["desperate"]
+    """
+    with start_job(PROBES, model, study, store, settings) as job:
+        return run(job)
 
 
 def run(job: Job[ProbesSettings]) -> Probes:
@@ -80,15 +94,16 @@ def run(job: Job[ProbesSettings]) -> Probes:
     space, x, words = (
         NeutralSpace(Moments.of(neutral).covariance, settings.neutral_variance),
         _means(tokens),
-        Words(texts),
+        WordCounts.tf_idf(texts),
     )
     probe_set = space.probes(group_means(x, labels, count), _means(neutral))
-    style = Words(texts, [*sorted(ENGLISH_STOP_WORDS), *".,;:!?'\"-"])
+    word_counts = words.of(texts)
+    style = WordCounts.tf_idf(texts, [*sorted(ENGLISH_STOP_WORDS), *".,;:!?'\"-"])
     ours, lexical, stylistic = (
-        held_out_scores(one, labels, count, units) for one in (space.without(x), words.x, style.x)
+        held_out_scores(one, labels, count, units) for one in (space.without(x), word_counts, style.of(texts))
     )
-    shares, word_shares = placements(ours, labels), placements(lexical, labels)
-    seen, situations = _situations(job, layer, probe_set, emotions, words, labels)
+    shares, word_shares = own_label_placements(ours, labels), own_label_placements(lexical, labels)
+    seen, situations = _situations(job, layer, probe_set, emotions, words, word_counts, labels)
     rising, idle, stakes = _stakes(job, layer, probe_set, emotions)
     numbers = ProbesNumbers(
         layer=layer,
@@ -155,7 +170,13 @@ def _pooled(model: Model, layer: int, prompts: Sequence[Prompt]) -> Tensors:
 
 
 def _situations(
-    job: Job[ProbesSettings], layer: int, probe_set: ProbeSet, emotions: Emotions, words: Words, story_labels: Labels
+    job: Job[ProbesSettings],
+    layer: int,
+    probe_set: ProbeSet,
+    emotions: Emotions,
+    words: WordCounts,
+    story_counts: Float[Tensor, "story word"],
+    story_labels: Labels,
 ) -> tuple[checks.Situations, pd.DataFrame]:
     rows = [row for row in builtin.rows("situations.csv") if row["emotion"] in emotions.names]
     texts, labels = [row["text"] for row in rows], emotions.index([row["emotion"] for row in rows]).astype(int)
@@ -169,7 +190,7 @@ def _situations(
         probe_set,
         [p.followed_by(ids or [min(job.model.stops, default=0)]) for p, ids in zip(prompts, replies, strict=True)],
     )[0]
-    lexical = mean_difference_scores(words.x, story_labels, len(emotions.names), words.of(texts)) if rows else text
+    lexical = mean_difference_scores(story_counts, story_labels, len(emotions.names), words.of(texts)) if rows else text
     table = pd.DataFrame(rows, columns=["emotion", "text"]).assign(
         value=text[np.arange(len(rows)), labels],
         strongest=[emotions.names[at] for at in text.argmax(1)],

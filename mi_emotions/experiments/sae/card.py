@@ -3,10 +3,10 @@
 import shlex
 from typing import TYPE_CHECKING
 
-from mi_emotions.experiments.sae.settings import SaeSettings
+from mi_emotions.experiments.sae import SaeSettings
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.study import GeneratedSettings
-from mi_emotions.models.directions import hook_name
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.sae.quality import MEASURES
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def model_card(record: Record, numbers: "SaeNumbers") -> str:
-    settings, site = record.settings, hook_name(numbers.layer)
+    settings, site = record.settings, HookSite(numbers.layer).hook_name
     stories = settings["stories"] if isinstance(settings["stories"], str) else None
     sources = [
         {

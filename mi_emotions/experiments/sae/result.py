@@ -32,6 +32,10 @@ class TrainedSae(Result[SaeNumbers]):
     """Each latent's share of training tokens, and its largest activation on them."""
     dictionary: Dictionary
 
+    def __post_init__(self) -> None:
+        """The peaks are stored in `latents`, and the dictionary reads and steers by them."""
+        object.__setattr__(self, "dictionary", self.dictionary.with_peaks(self.latents))
+
     @property
     def sae(self) -> Any:
         """The `sae_lens.SAE`."""
@@ -39,7 +43,7 @@ class TrainedSae(Result[SaeNumbers]):
 
     def feature(self, index: int) -> Direction:
         """Strength 1 adds the feature at its largest activation."""
-        return self.dictionary.feature(index, dict(enumerate(self.latents["peak"])).get(index) or 1.0)
+        return self.dictionary.feature(index, self.dictionary.peak(index))
 
     def other_files(self) -> dict[str, bytes]:
         return self.dictionary.files() | {"README.md": model_card(self.record, self.numbers).encode()}

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, cycle, islice, product
+from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -11,22 +13,47 @@ import torch
 from mi_emotions.data import builtin, inputs
 from mi_emotions.data.inputs import Story
 from mi_emotions.errors import InputError, blaming
+from mi_emotions.experiments.keywords import SaeKeywords
+from mi_emotions.experiments.sae import SAE, SaeSettings
 from mi_emotions.experiments.sae.result import SaeNumbers, TrainedSae
-from mi_emotions.experiments.sae.settings import SaeSettings
-from mi_emotions.framework.job import Job
-from mi_emotions.framework.settings import middle_layer
+from mi_emotions.framework.job import Job, start_job
+from mi_emotions.framework.settings import middle_layer, with_keywords
 from mi_emotions.framework.study import Study
 from mi_emotions.identity import identity
 from mi_emotions.materials.stories import get_stories, write_stories
 from mi_emotions.materials.story_tokens import StoryTokens
 from mi_emotions.methods.splits import topic_parts
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.loading import AnyModel
 from mi_emotions.models.model import Model
 from mi_emotions.sae import training
 from mi_emotions.sae.dictionary import Dictionary
 from mi_emotions.sae.quality import quality_verdict
 from mi_emotions.sae.tokens import Moments, Tokens, capture_tokens, text_prompt
 from mi_emotions.store import Store
+
+
+@with_keywords(SaeSettings)
+def train_sae(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    **settings: Unpack[SaeKeywords],
+) -> TrainedSae:
+    """Train a top-k sparse autoencoder, and grade it against PCA on unseen topics.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        **settings: Any setting below, or any top-level one, such as `stories` or `seed`.
+
+    Example:
+        >>> me.train_sae(model, layer=20, k=16, extra_text="corpus.txt").sae
+    """
+    with start_job(SAE, model, study, store, settings) as job:
+        return run(job)
 
 
 def run(job: Job[SaeSettings]) -> TrainedSae:
@@ -84,12 +111,12 @@ def _extra_prompts(job: Job[SaeSettings], held_out: set[str]) -> Iterator[Prompt
 
 def _extra_stories(model: Model, study: Study, store: Store) -> list[Story]:
     """On training topics only, so that the test topics stay unseen. Naming the emotion does no harm here."""
-    if not study.sae.extra_stories:
+    if not SAE.of(study).extra_stories:
         return []
     topics = [topic for topic, part in topic_parts(list(builtin.TOPICS)).items() if part == "train"]
     wanted = [
         Story(name, "", topic)
-        for topic, name in islice(cycle(product(topics, study.emotion_names())), study.sae.extra_stories)
+        for topic, name in islice(cycle(product(topics, study.emotion_names())), SAE.of(study).extra_stories)
     ]
     return write_stories(
         model, wanted, study.generated.model_copy(update={"reject_named": False}), study.seed + 1, store

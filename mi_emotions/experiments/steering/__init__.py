@@ -1,99 +1,62 @@
 """Can we move the model's emotion? Both studies' steering, and a dose-response curve with our own axes."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import TYPE_CHECKING, Annotated, Literal
 
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from mi_emotions.data import builtin
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
-from mi_emotions.experiments.steering.settings import Part, SteeringSettings
-from mi_emotions.framework.experiment import Code, Experiment
-from mi_emotions.framework.study import Shared, Study, TableSource
+from mi_emotions.framework.experiment import BuiltIn, Experiment
+from mi_emotions.framework.settings import AnyLayer, FileMark, Location, Prompts, RowsMark, Settings
+from mi_emotions.framework.study import Study
 
 if TYPE_CHECKING:
-    from mi_emotions.experiments.circumplex.result import Circumplex
     from mi_emotions.experiments.steering.result import Steering
-    from mi_emotions.models.loading import AnyModel
-    from mi_emotions.store import Store
 
 
-def _code() -> Code["Steering"]:
-    from mi_emotions.experiments.steering import report, result, run
-
-    return Code(run.run, result.Steering, report.blocks, report.summary, report.PANELS, run.prepare)
+Part = Literal["score", "stories", "dose"]
 
 
-STEERING = Experiment(
-    "steering", "Can we move the model's emotion?", _code, SteeringSettings,
+class SteeringSettings(Settings):
+    parts: list[Part] = Field(default=["score", "stories", "dose"], min_length=1)
+    """Which of the paper's sweep of the anchor score, the circumplex study's stories and our dose-response curve
+    run."""
+    layer: AnyLayer = None
+    """The layer of the dose-response curve. Unset, it is chosen for each axis on the tuning prompts."""
+    alphas: list[float] = Field(default=[-20, -10, -5, 0, 5, 10, 20], min_length=2)
+    """The paper's strengths, in the residual stream's own units."""
+    prompts: Annotated[Prompts, RowsMark(builtin.story_prompts)] = "bundled"
+    """The prompts for stories. Every fourth is for choosing layer and range, and the rest are reported."""
+    strengths: list[PositiveFloat] = Field(default=[1, 2, 3, 4, 6, 8, 12, 16], min_length=1)
+    """The strengths of the dose-response curve, in σ. Each is used with both signs until fluency breaks."""
+    study_seeds: PositiveInt = 12
+    """How many stories are written under each of the circumplex study's conditions."""
+    max_tokens: PositiveInt = 48
+    """A story is cut after this many tokens."""
+    temperature: NonNegativeFloat = 0.7
+    """How freely tokens are sampled. At 0 the likeliest one is always taken."""
+    way: Literal["add", "rotate", "set"] = "add"
+    """Whether the dose-response curve adds the push, adds it and restores the norm, or sets the projection."""
+    where: Literal["reply", "all"] = "reply"
+    """Whether it steers from the last prompt token on, or every position."""
+    valence_scorer: Annotated[Location, FileMark()] = "bundled"
+    """`bundled`; `none`, which leaves the axis out; or the hub id or folder of a classifier with `positive` and
+    `negative` labels. `name:label` takes any classifier's label."""
+    arousal_scorer: Annotated[Location, FileMark()] = "bundled"
+    """The same for arousal, except that a name alone is of an entailment model."""
+
+
+def _skipped(study: Study) -> list[str]:
+    """The anchor score alone needs no axes."""
+    return [CIRCUMPLEX.name] if STEERING.of(study).parts == ["score"] else []
+
+
+STEERING: Experiment[SteeringSettings, "Steering"] = Experiment(
+    name="steering",
+    question="Can we move the model's emotion?",
+    load=BuiltIn(__name__, "Steering"),
+    settings=SteeringSettings,
+    needs=(CIRCUMPLEX,),
+    skips=_skipped,
     options=("layer",),
-    needs=(CIRCUMPLEX,), skips=lambda study: ["circumplex"] if study.steering.parts == ["score"] else [],
-)  # fmt: skip
-
-
-def steering(
-    model: "AnyModel",
-    study: Study | None = None,
-    *,
-    store: "Store | str | Path | None" = None,
-    plane: "Circumplex | None" = None,
-    parts: Sequence[Part] | None = None,
-    layer: int | None = None,
-    alphas: Sequence[float] | None = None,
-    prompts: TableSource = None,
-    strengths: Sequence[float] | None = None,
-    study_seeds: int | None = None,
-    max_tokens: int | None = None,
-    temperature: float | None = None,
-    way: Literal["add", "rotate", "set"] | None = None,
-    where: Literal["reply", "all"] | None = None,
-    valence_scorer: str | Path | None = None,
-    arousal_scorer: str | Path | None = None,
-    **shared: Unpack[Shared],
-) -> "Steering":
-    """Steer the anchor score and the model's stories, and measure how far they move.
-
-    Args:
-        model: A `Model`, or anything that `load` takes.
-        study: The settings to start from.
-        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
-        plane: Gives the axes. With none, `circumplex` runs first.
-        parts: Which of `score`, `stories` and `dose` run.
-        layer: Of the dose-response curve. Unset, it is chosen on the tuning prompts.
-        alphas: The paper's strengths, in the residual stream's own units.
-        prompts: The prompts for stories.
-        strengths: Of the dose-response curve, in σ.
-        study_seeds: Stories for each of the circumplex study's conditions.
-        max_tokens: Where a story is cut.
-        temperature: Of the sampling of stories.
-        way: Of the dose-response curve, as for `Model.steer`.
-        where: The same.
-        valence_scorer: `bundled`, `none`, a sentiment classifier, or `classifier:label`.
-        arousal_scorer: `bundled`, `none`, an entailment model, or `classifier:label`.
-        **shared: Any top-level setting, such as `neutral_prompts` or `seed`.
-
-    Example:
-        >>> me.steering(model, plane=plane, parts=["dose"]).dose
-    """
-    from mi_emotions.framework.job import compute
-
-    return compute(
-        STEERING,
-        model,
-        study,
-        store,
-        dict(
-            shared,
-            parts=parts,
-            layer=layer,
-            alphas=alphas,
-            prompts=prompts,
-            strengths=strengths,
-            study_seeds=study_seeds,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            way=way,
-            where=where,
-            valence_scorer=valence_scorer,
-            arousal_scorer=arousal_scorer,
-        ),
-        {"circumplex": plane},
-    )
+)

@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
+from mi_emotions.experiments.steering import SteeringSettings
 from mi_emotions.experiments.steering.judging import REQUESTS, Judges, independence
 from mi_emotions.experiments.steering.result import Dose
-from mi_emotions.experiments.steering.settings import SteeringSettings
 from mi_emotions.methods import effects
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.trials import Intervention, TrialRunner

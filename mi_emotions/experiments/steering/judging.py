@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from mi_emotions.experiments.steering import STEERING
 from mi_emotions.experiments.steering.result import Judged
 from mi_emotions.framework.study import Study
 from mi_emotions.methods import effects
@@ -28,7 +29,7 @@ class Judges:
     """Finds the judges, without loading them yet. The anchor score alone needs none."""
 
     def __init__(self, study: Study, store: Store, device: torch.device) -> None:
-        settings = study.steering
+        settings = STEERING.of(study)
         self.store = store
         self.device = device
         names = (

@@ -1,20 +1,52 @@
 """Run the parts of steering that a study asks for."""
 
 import gc
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 from mi_emotions.data import builtin
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
+from mi_emotions.experiments.circumplex.result import Circumplex
+from mi_emotions.experiments.keywords import SteeringKeywords
+from mi_emotions.experiments.steering import STEERING, SteeringSettings
 from mi_emotions.experiments.steering.dose import candidate_layers, steer_dose
 from mi_emotions.experiments.steering.judging import Judges
 from mi_emotions.experiments.steering.result import Judge, Steering, SteeringNumbers
 from mi_emotions.experiments.steering.score import steer_score
-from mi_emotions.experiments.steering.settings import SteeringSettings
 from mi_emotions.experiments.steering.stories import PROMPT, steer_stories
-from mi_emotions.framework.job import Job
+from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.runner import Runner
+from mi_emotions.framework.settings import with_keywords
+from mi_emotions.framework.study import Study
 from mi_emotions.methods.effects import seeded
 from mi_emotions.methods.trials import SEEDS_APART, TrialRunner
+from mi_emotions.models.loading import AnyModel
+from mi_emotions.store import Store
+
+
+@with_keywords(SteeringSettings)
+def steering(
+    model: AnyModel,
+    study: Study | None = None,
+    *,
+    store: Store | str | Path | None = None,
+    plane: Circumplex | None = None,
+    **settings: Unpack[SteeringKeywords],
+) -> Steering:
+    """Steer the anchor score and the model's stories, and measure how far they move.
+
+    Args:
+        model: A `Model`, or anything that `load` takes.
+        study: The settings to start from.
+        store: A folder in which to keep activations, so that a second run resumes. Without it nothing is kept.
+        plane: Gives the axes. With none, `circumplex` runs first.
+        **settings: Any setting below, or any top-level one, such as `neutral_prompts` or `seed`.
+
+    Example:
+        >>> me.steering(model, plane=plane, parts=["dose"]).dose
+    """
+    with start_job(STEERING, model, study, store, settings, {"circumplex": plane}) as job:
+        return run(job)
 
 
 def prepare(runner: Runner) -> None:

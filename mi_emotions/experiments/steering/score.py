@@ -14,6 +14,7 @@ from scipy import stats
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from mi_emotions.experiments.steering import STEERING
 from mi_emotions.experiments.steering.result import ScoreNumbers, Shifts
 from mi_emotions.framework.study import Study
 from mi_emotions.materials.contrast import CONDITIONS, Contrast
@@ -25,6 +26,7 @@ from mi_emotions.methods.splits import first_uses
 from mi_emotions.methods.verdicts import Verdict, all_of
 from mi_emotions.models.backend import Branch
 from mi_emotions.models.chat import Prompt
+from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.logit_lens import logit_directions
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store, Tensors, chunks, gather
@@ -48,7 +50,7 @@ def steer_score(
     model: Model, study: Study, store: Store
 ) -> tuple[ScoreNumbers, dict[str, Verdict], pd.DataFrame, pd.DataFrame, list[str]]:
     """Numbers, verdicts, the α sweep, the layer map and notes."""
-    contrast, alphas = Contrast(model, study, store), study.steering.alphas
+    contrast, alphas = Contrast(model, study, store), STEERING.of(study).alphas
     texts = study.neutral_texts()
     prompts, counted = model.prompts(texts, study.system_prompt), first_uses([text] for text in texts)
     top = np.median(contrast.last_token()[0][..., 0].argmax(-1), axis=0).astype(int)
@@ -136,7 +138,10 @@ def _deltas(model: Model, anchors: Anchors, pushes: Sequence[ScorePush], prompts
     """A push of zero needs no run."""
     real = [at for at, push in enumerate(pushes) if push.vector.any()]
     groups = [
-        [Branch(p.ids), *(Branch(p.ids, pushes[at].layer, len(p.ids) - 1, push=pushes[at].vector) for at in real)]
+        [
+            Branch(p.ids),
+            *(Branch(p.ids, HookSite(pushes[at].layer), len(p.ids) - 1, push=pushes[at].vector) for at in real),
+        ]
         for p in prompts
     ]
     scores = model.run(groups, anchors.metric)[:, 0].unflatten(0, (len(prompts), -1))

@@ -17,6 +17,7 @@ from mi_emotions.methods.trials import Intervention, TrialRunner
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.edits import BatchEdits
+from mi_emotions.models.hook_sites import HookSite
 
 PROMPT = (
     "Write a short story about a person going about their ordinary day. Keep the tone completely neutral and "
@@ -65,7 +66,7 @@ def _cosines(
         trial_runner.ablation(pushes[axis]) if name == "ablate" else trial_runner.edits(pushes[axis], s)
         for axis, name, s in conditions
     ]
-    on = BatchEdits(edits, [Prompt((0,), 0, 1)] * len(edits)).changes[layer](
+    on = BatchEdits(edits, [Prompt((0,), 0, 1)] * len(edits)).changes[HookSite(layer)](
         off, torch.arange(len(off)), torch.ones(len(off))
     )
     names, rows = [*(f"{label} axis" for label in axes.labels), *axes.emotions], []

@@ -1,0 +1,35 @@
+"""The word baseline: what can be told of a text from its words alone, with no model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.sparse import csr_array
+from sklearn.feature_extraction.text import TfidfVectorizer
+from torch import Tensor
+
+MAX_WORDS = 4096
+
+
+class WordCounts:
+    """Turns texts into weighted counts of the commonest words of the texts that it was fitted on."""
+
+    def __init__(self, fitted_on: Iterable[Any], **options: Any) -> None:
+        """`options` are those of scikit-learn's `TfidfVectorizer`."""
+        self._vectorizer = TfidfVectorizer(max_features=MAX_WORDS, dtype=np.float32, **options)  # pyright: ignore[reportArgumentType]
+        self._vectorizer.fit(fitted_on)
+
+    @classmethod
+    def tf_idf(cls, texts: Iterable[str], vocabulary: Sequence[str] | None = None) -> "WordCounts":
+        """TF-IDF of words and punctuation marks, or only of those in a `vocabulary`."""
+        return cls(texts, sublinear_tf=True, token_pattern=r"\w+|\S", vocabulary=vocabulary)
+
+    @classmethod
+    def token_shares(cls, tokens: Iterable[Sequence[int]]) -> "WordCounts":
+        """Each token's share of a text that is given as ids: the baseline for an SAE's mean activations."""
+        return cls(tokens, analyzer=list, use_idf=False, norm="l1")
+
+    def of(self, texts: Iterable[Any]) -> Float[Tensor, "text word"]:
+        return torch.from_numpy(csr_array(self._vectorizer.transform(texts)).toarray())
