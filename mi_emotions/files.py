@@ -6,27 +6,40 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import xxhash
 from pydantic_core import to_json
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DIGEST_LENGTH = 20
+"""How many hexadecimal digits of a hash are kept."""
+READ_BYTES = 1 << 22
+"""How much of a file is read at a time to hash it."""
+
 
 def digest(*parts: Any) -> str:
-    """A short hash of plain data, dataclasses, settings and tensors."""
-    return xxhash.xxh3_128_hexdigest(to_json(parts, fallback=tensor_digest))[:20]
+    """Return a short hash of plain data, dataclasses, settings and tensors."""
+    as_json = to_json(parts, fallback=tensor_digest)
+    return xxhash.xxh3_128_hexdigest(as_json)[:DIGEST_LENGTH]
 
 
 def file_digest(*paths: Path) -> str:
-    state = xxhash.xxh3_128()
+    """Return one short hash of the contents of these files, in this order."""
+    hasher = xxhash.xxh3_128()
     for path in paths:
         with path.open("rb") as file:
-            while chunk := file.read(1 << 22):
-                state.update(chunk)
-    return state.hexdigest()[:20]
+            chunk = file.read(READ_BYTES)
+            while chunk:
+                hasher.update(chunk)
+                chunk = file.read(READ_BYTES)
+    return hasher.hexdigest()[:DIGEST_LENGTH]
 
 
-def tensor_digest(tensor: Any) -> str:
+def tensor_digest(tensor: "Tensor") -> str:
+    """Return a hash of a tensor's bytes. Its shape and dtype are no part of it."""
     import torch  # whoever has a tensor has paid for this already
 
     raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
@@ -35,7 +48,10 @@ def tensor_digest(tensor: Any) -> str:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on disk. One that it replaces hands on its mode."""
+    """Open a file for writing that takes its name only once it is whole and on disk.
+
+    If it replaces a file, it gets that file's permissions.
+    """
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
         partial = Path(scratch, path.name)
@@ -54,4 +70,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def is_writable(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.absolute().parents) if path.exists()), os.W_OK)
+    """Whether we may write to the folder or, if it does not exist yet, to its nearest parent that does."""
+    candidates = (folder, *folder.absolute().parents)
+    nearest = next(path for path in candidates if path.exists())
+    return os.access(nearest, os.W_OK)

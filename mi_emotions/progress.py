@@ -10,34 +10,56 @@ from typing import TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
-LISTENER: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("listener", default=None)
-"""Takes the place of the bars: it is told the label, the steps that are done, and their number."""
+Listener = Callable[[str, int, int], None]
+"""A function that is called before each step with the label, the number of steps done, and the number of all steps."""
+
+LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
+"""The listener that takes the place of the progress bars, if one is set."""
+
+QUIET_SECONDS = 1
+"""How long work runs before its progress is shown."""
+SECONDS_BETWEEN_LINES = 30
+"""The least time between two lines of progress in a log file."""
 
 
-def _speaks() -> bool:
+def _is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(text: str) -> None:
-    if _speaks():
+    """Print a line on standard error. In a launch of several processes, only the first prints."""
+    if _is_main_process():
         print(text, file=sys.stderr, flush=True)
 
 
 def track(steps: Sequence[T], label: str) -> Iterable[T]:
-    """Work that ends within a second shows nothing."""
-    if not (label and _speaks()):
+    """Iterate over the steps and show the progress: to the listener, as a bar, or as lines in a log file.
+
+    An empty label shows nothing. Work that ends within a second shows no bar and no line.
+    """
+    if not label or not _is_main_process():
         return steps
-    if tell := LISTENER.get():
-        return (tell(label, done, len(steps)) or step for done, step in enumerate(steps))
+    listener = LISTENER.get()
+    if listener is not None:
+        return _reported(steps, label, listener)
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(steps, label, leave=False, delay=1, unit="step") if is_watched else _logged(steps, label)
+    if is_watched:
+        return tqdm(steps, label, leave=False, delay=QUIET_SECONDS, unit="step")
+    return _logged(steps, label)
+
+
+def _reported(steps: Sequence[T], label: str, listener: Listener) -> Iterator[T]:
+    """Yield the steps, and call the listener before each."""
+    for done, step in enumerate(steps):
+        listener(label, done, len(steps))
+        yield step
 
 
 def _logged(steps: Sequence[T], label: str) -> Iterator[T]:
-    """A log file gets whole lines, at most one in half a minute."""
-    due = monotonic() + 1
+    """Yield the steps, and print the progress as whole lines, which suit a log file."""
+    next_line_due = monotonic() + QUIET_SECONDS
     for done, step in enumerate(steps):
-        if monotonic() > due:
+        if monotonic() > next_line_due:
             say(f"{label}: {done} of {len(steps)}")
-            due = monotonic() + 30
+            next_line_due = monotonic() + SECONDS_BETWEEN_LINES
         yield step

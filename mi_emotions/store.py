@@ -30,6 +30,8 @@ from mi_emotions.files import digest, tensor_digest, write_atomically
 from mi_emotions.identity import identities, identity
 
 FORMAT_VERSION = 1
+CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
+"""The standard content of `CACHEDIR.TAG`, which tells backup tools, and `clean`, that a folder is a cache."""
 
 Batch = TypeVar("Batch")
 Tensors = dict[str, Tensor]
@@ -38,11 +40,12 @@ log = logging.getLogger(__name__)
 
 
 def rank() -> tuple[int, int]:
-    """This process's number and the number of processes, as `torchrun` and `accelerate launch` set them."""
+    """Return this process's number and the number of processes, as `torchrun` and `accelerate launch` set them."""
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write the tensors to a safetensors file, atomically, with a checksum by which `is_whole` knows it."""
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
     checksum = digest({name: tensor_digest(tensors[name]) for name in sorted(tensors)})
     metadata = {"format_version": str(FORMAT_VERSION), "checksum": checksum}
@@ -56,7 +59,8 @@ def is_whole(path: Path) -> bool:
     try:
         with safe_open(path, "pt") as file:
             checksum = digest({name: tensor_digest(file.get_tensor(name)) for name in sorted(file.keys())})
-            if checksum == (file.metadata() or {}).get("checksum"):
+            metadata = file.metadata() or {}
+            if checksum == metadata.get("checksum"):
                 return True
     except SafetensorError:
         pass
@@ -70,7 +74,7 @@ def read_tensor(path: Path, name: str) -> Tensor:
 
 
 def gather(paths: Sequence[Path], name: str) -> Tensor:
-    """The tensor of that `name` in each of the files at `paths`, joined along their first axis.
+    """Read the tensor of that `name` from each of the files at `paths`, and join them along their first axis.
 
     Example:
         >>> me.gather(job.map("Scoring", batches, score), "score")
@@ -79,13 +83,18 @@ def gather(paths: Sequence[Path], name: str) -> Tensor:
 
 
 def chunks(items: Iterable[Batch], size: int) -> Iterator[Sequence[Batch]]:
+    """Cut the items lazily into lists of this size. The last may be shorter."""
     remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
+    return iter(lambda: list(islice(remaining, size)), [])  # stops at the first empty list
 
 
 def even_chunks(items: Sequence[Batch], most: int) -> list[Sequence[Batch]]:
-    """As few chunks as `chunks` makes, but of like size, so that no batch is nearly empty."""
-    return list(chunks(items, ceil(len(items) / ceil(len(items) / most)))) if items else []
+    """Cut the items into as few chunks of at most `most` as possible, of like size, so that none is nearly empty."""
+    if not items:
+        return []
+    n_chunks = ceil(len(items) / most)
+    size = ceil(len(items) / n_chunks)
+    return list(chunks(items, size))
 
 
 def cache_in_use(cache: Path) -> bool:
@@ -103,7 +112,7 @@ class Store:
     """A folder of reusable work.
 
     Args:
-        root: The folder. With none, it is a temporary one that ends with this object.
+        root: The folder. The default is a temporary one that ends with this object.
 
     Example:
         >>> files = me.Store("work").map("squares", "v1", [2, 3], lambda n: {"x": torch.tensor([n * n])})
@@ -117,20 +126,33 @@ class Store:
             weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
         self.root = Path(expect(root, str | os.PathLike, "store", "a folder or a Store")).expanduser()
         self._release: Callable[[], Any] | None = None
+        """Releases the lock that marks the cache as in use. It is None while this store holds no such lock."""
 
     def path(self, *parts: str) -> Path:
+        """Return a path within the store, and make the folder that it lies in."""
         path = self.root.joinpath(*parts)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def lock(self, name: str) -> FileLock:
+        """Return the file lock of this name. From the first call until `close`, the cache counts as in use."""
         if self._release is None:
-            running = FileLock(self.path("cache", "locks", f"run-{uuid4().hex}"), thread_local=False)
-            running.acquire()
-            self._release = weakref.finalize(self, lambda: (running.release(), Path(running.lock_file).unlink(True)))
-        if not (tag := self.path("cache", "CACHEDIR.TAG")).exists():  # tells backup tools, and `clean`, what this is
-            tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+            self._mark_in_use()
+        tag = self.path("cache", "CACHEDIR.TAG")
+        if not tag.exists():
+            tag.write_text(CACHE_TAG)
         return FileLock(self.path("cache", "locks", name))
+
+    def _mark_in_use(self) -> None:
+        """Hold a lock that `cache_in_use` sees, until this store is closed or garbage-collected."""
+        run_lock = FileLock(self.path("cache", "locks", f"run-{uuid4().hex}"), thread_local=False)
+        run_lock.acquire()
+
+        def release() -> None:
+            run_lock.release()
+            Path(run_lock.lock_file).unlink(missing_ok=True)
+
+        self._release = weakref.finalize(self, release)
 
     def close(self) -> None:
         """Let `clean` remove the cache, which it refuses to do from the first use until now."""
@@ -141,22 +163,29 @@ class Store:
     def map(
         self, kind: str, key: Any, jobs: Iterable[Batch], compute: Callable[[Batch], Tensors], label: str = ""
     ) -> list[Path]:
-        """`shards`, for work that also depends on something that `compute` does not hold, such as a database's
-        version. That goes in `key`."""
-        return self.shards(kind, lambda pair: compute(pair[1]), [(key, job) for job in jobs], label)
+        """Do as `shards` does, for work that also depends on something that `compute` does not hold.
+
+        That thing, such as a database's version, goes in `key`.
+        """
+        keyed_jobs = [(key, job) for job in jobs]
+        return self.shards(kind, lambda key_and_job: compute(key_and_job[1]), keyed_jobs, label)
 
     def shards(
         self, kind: str, compute: Callable[[Batch], Tensors], jobs: Iterable[Batch], label: str = ""
     ) -> list[Path]:
-        """The file of `compute(job)` for each job, in the cache's folder `kind`. A file is reused for as long as the
-        job, the code of `compute` and all the values that it holds are the same."""
+        """Return the file that holds `compute(job)` for each job, and compute those that are missing or damaged.
+
+        The files lie in the cache's folder `kind`. One is reused for as long as the job, the code of `compute` and all
+        the values that it holds are the same. `label` names the progress bar.
+        """
         jobs = list(jobs)
-        work = identity(FORMAT_VERSION, compute)
-        names = [f"{digest(work, job)}.safetensors" for job in identities(jobs)]
+        work_hash = identity(FORMAT_VERSION, compute)
+        names = [f"{digest(work_hash, job_hash)}.safetensors" for job_hash in identities(jobs)]
         paths = [self.path("cache", kind, name) for name in names]
-        me, processes = rank()
-        mine_first = sorted(range(len(jobs)), key=lambda index: index % processes != me)
-        for index in progress.track(mine_first, label):
+
+        process, n_processes = rank()
+        own_share_first = sorted(range(len(jobs)), key=lambda index: index % n_processes != process)
+        for index in progress.track(own_share_first, label):
             with self.lock(names[index]):
                 if not is_whole(paths[index]):
                     save_tensors(paths[index], compute(jobs[index]))
