@@ -13,6 +13,8 @@ from mi_emotions.errors import InputError
 from mi_emotions.framework.settings import Settings
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes as PlotAxes
+
     from mi_emotions.framework.job import Job
     from mi_emotions.framework.runner import Runner
     from mi_emotions.framework.study import Study
@@ -23,7 +25,10 @@ R = TypeVar("R")
 S = TypeVar("S", bound=Settings)
 
 EXPERIMENTS: dict[str, "Experiment[Any, Any]"] = {}
-"""By name, in the order in which they were declared, which is that of the report."""
+"""Every experiment by its name, in the order in which they were declared, which is that of the report."""
+
+RESERVED_NAMES = ("cache", "earlier", "stories")
+"""Names that already stand for something else in a model's folder or in a study file."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,8 @@ class Panel:
 
     table: str
     caption: str
-    draw: Callable[[Any, Any], None]
-    """Takes matplotlib's axes and a result."""
+    draw: Callable[["PlotAxes", Any], None]
+    """The function that draws one result on matplotlib's axes."""
 
 
 @dataclass(frozen=True)
@@ -91,21 +96,21 @@ class BuiltIn(Generic[R]):
 
 @dataclass(frozen=True, eq=False)
 class Experiment(Generic[S, R]):
-    """Declaring one is all that registers it.
+    """The declaration of an experiment. Creating one is all it takes to register it.
 
     Args:
-        name: Of its command, its folder of results and its section of a study file.
+        name: The name of its command, its folder of results and its section of a study file.
         question: What it asks, which heads its section of the report.
         load: Its `Code`, or a function that imports and returns it.
         settings: Its own settings.
         uses: Top-level settings for its record to list, beside those that it is seen to read from `job.study`.
         needs: The experiments whose results it takes, or their names, as in `["circumplex"]`.
-        skips: Names those of `needs` that a study makes unnecessary.
+        skips: Takes a `Study`, and names those of `needs` that its settings make unnecessary.
         tells: Those of `needs` whose findings its command prints before its own.
         options: Its settings that are also options of its command. `sae.k` names another experiment's.
         local: Its settings that do not bear on the built-in experiments that need it.
         precise: Whether it runs in float32 wherever that fits.
-        has_command: Whether a study is all that it needs, so that it can have a command and be run again.
+        has_command: Whether a `Study` is all that it needs, so that it can have a command and be run again.
 
     Example:
         >>> mine = me.Experiment("mine", "Does it?", me.Code(run, Mine, blocks), MySettings, needs=["circumplex"])
@@ -125,21 +130,24 @@ class Experiment(Generic[S, R]):
     has_command: bool = True
 
     def __post_init__(self) -> None:
-        if not self.name.isidentifier() or self.name in ("cache", "earlier", "stories"):
+        if not self.name.isidentifier() or self.name in RESERVED_NAMES:
             raise InputError(f"{self.name!r} cannot name an experiment: use another word, such as my_test.")
         if self.name in EXPERIMENTS and EXPERIMENTS[self.name].is_built_in:
             raise InputError(f"There is already an experiment named {self.name}: choose another name.")
-        if self.name in [one.name for one in self.lineage[:-1]]:
+        *ancestors, _ = self.lineage
+        if self.name in [ancestor.name for ancestor in ancestors]:
             raise InputError(f"The experiment {self.name} cannot need itself.")
         EXPERIMENTS[self.name] = self
 
     @property
     def needed(self) -> list["Experiment[Any, Any]"]:
         """The experiments that `needs` names."""
-        return [named(one) for one in ([self.needs] if isinstance(self.needs, str) else self.needs)]
+        needs = [self.needs] if isinstance(self.needs, str) else self.needs
+        return [named(need) for need in needs]
 
     @cached_property
     def code(self) -> Code[R]:
+        """What it does, which is imported on first use."""
         return self.load if isinstance(self.load, Code) else self.load()
 
     @property
@@ -159,19 +167,21 @@ class Experiment(Generic[S, R]):
 
     @property
     def lineage(self) -> list["Experiment[Any, Any]"]:
-        """All that it needs, directly or not, and then itself."""
-        return list(dict.fromkeys([*(one for needed in self.needed for one in needed.lineage), self]))
+        """All the experiments that it needs, directly or not, each after its own needs, and then itself."""
+        ancestors = [ancestor for need in self.needed for ancestor in need.lineage]
+        return list(dict.fromkeys([*ancestors, self]))
 
     def needed_in(self, study: "Study") -> list["Experiment[Any, Any]"]:
-        return [one for one in self.needed if one.name not in self.skips(study)]
+        """Return the experiments that it needs directly, apart from those that this `Study` makes unnecessary."""
+        return [need for need in self.needed if need.name not in self.skips(study)]
 
     def of(self, study: "Study") -> S:
-        """Its settings in a study."""
+        """Return its own settings, from its section of a `Study`."""
         return getattr(study, self.name)
 
 
 def named(experiment: Experiment[Any, R] | str) -> Experiment[Any, R]:
-    """The experiment that has this name, or the one that is given."""
+    """Return the experiment that has this name. An `Experiment` is returned as it is."""
     if isinstance(experiment, Experiment):
         return experiment
     if experiment not in EXPERIMENTS:
@@ -184,5 +194,5 @@ def declare_from(file: Path) -> None:
     if not file.is_file():
         raise InputError(f"{file} cannot be read: there is no such file.")
     run_path(str(file))
-    if not any(one.is_declared_in(file) for one in EXPERIMENTS.values()):
+    if not any(experiment.is_declared_in(file) for experiment in EXPERIMENTS.values()):
         raise InputError(f"{file.name} declares no `Experiment` whose `run` it defines.")

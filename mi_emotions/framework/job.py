@@ -1,4 +1,4 @@
-"""One run of one experiment: the model that its study asks for, checked once, a store, and what it needs."""
+"""One run of one experiment: the model that its `Study` asks for, checked once, a store, and what it needs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -54,6 +54,7 @@ class Subject:
 
     @classmethod
     def of(cls, model: Model) -> "Subject":
+        """Describe the model as it is now. A steered or hooked one has no revision, since no files hold it."""
         notes = []
         if model.is_altered:
             notes.append("The model was steered or had hooks of its own during this run.")
@@ -78,7 +79,7 @@ class Job(Generic[S]):
     experiment: Experiment[S, Any]
     subject: Subject
     study: Study
-    """It notes which settings are read from it."""
+    """A copy of the run's settings that notes which of them are read."""
     store: Store
     given: dict[str, Any]
     """The results at hand, by experiment, and any other argument that is no setting."""
@@ -95,7 +96,7 @@ class Job(Generic[S]):
         store: Store,
         given: Mapping[str, Any],
     ) -> "Job[S]":
-        """A job on a model that has been checked, or on activations that were captured elsewhere."""
+        """Make a job on a model that has been checked, or on activations that were captured elsewhere."""
         return cls(
             experiment=experiment,
             subject=Subject.of(subject) if isinstance(subject, Model) else subject,
@@ -108,49 +109,60 @@ class Job(Generic[S]):
 
     @property
     def model(self) -> Model:
+        """The loaded model. A job on activations from elsewhere has none, and raises an `InputError`."""
         if self._model is None:
             raise InputError(f"The {self.experiment.name} experiment has activations from elsewhere, and no model.")
         return self._model
 
     def identity_parts(self) -> list[Any]:
-        """For work that holds the job, and so may read any of this. Where the store is decides nothing."""
+        """Return all that work which holds the job could read from it. Where the store is decides nothing."""
         return [self.model, self.study, self.settings, self.given]
 
     @property
     def settings(self) -> S:
+        """The experiment's own settings."""
         return self.experiment.of(self.study)
 
     def needed(self, experiment: Experiment[Any, R] | str) -> R:
-        """The result of an experiment, or of the one with this name. It is computed if it is not at hand."""
+        """Return the result of an experiment, or of the one with this name. It is computed if it is not at hand."""
         experiment = named(experiment)
         if experiment.name not in self.given:
             self.given[experiment.name] = compute(experiment, self.model, self.study, self.store)
-        result = expect(
-            self.given[experiment.name], experiment.result, experiment.name, f"a {experiment.result.__name__}"
-        )
+        result = self.given[experiment.name]
+        expect(result, experiment.result, experiment.name, f"a {experiment.result.__name__}")
         self.model.require_own(result.record.model, f"This {experiment.name} result")
         return result
 
     def map(self, label: str, batches: Iterable[T], work: Callable[[T], Tensors]) -> list[Path]:
-        """A file of tensors for each batch, computed once for this model, this code and all that `work` holds. A run
-        that is interrupted goes on from the last whole batch. Read the files with `gather`."""
+        """Return a file of the tensors `work(batch)` for each batch. Read the files with `gather`.
+
+        Each is computed once for this model, this code and all that `work` holds. A run that is interrupted goes on
+        from the last whole batch.
+        """
         return self.store.map(self.experiment.name, self.model, batches, work, label)
 
     def record(self, numbers: Numbers, verdicts: Mapping[str, Verdict], notes: Sequence[str] = ()) -> Record:
-        """The first field of the result: what was found, and all that is needed to find it again."""
-        subject = self.subject
-        results = {name: given.record for name, given in self.given.items() if isinstance(given, Result)}
-        arguments = {name: identity(given) for name, given in self.given.items() if name not in results}
+        """Return the record, which is a result's first field: what was found, and all that is needed to find it again.
 
-        own = self._own_settings()
-        settings: Json = {}
-        data: dict[str, str] = {}
-        inputs: Json = {}
-        for record in results.values():
-            settings |= self._inherited(record.settings, record.experiment)
-            data |= record.data
-            inputs |= self._inherited(record.inputs, record.experiment) if record.inputs else {}
-        has_all_inputs = all(record.inputs for record in results.values())
+        It takes over the settings and the inputs' hashes of the results that the job was given, and adds its own.
+        """
+        subject = self.subject
+        given_records = {name: value.record for name, value in self.given.items() if isinstance(value, Result)}
+        argument_hashes = {name: identity(value) for name, value in self.given.items() if name not in given_records}
+
+        own_settings = self._own_settings()
+        inherited_settings: Json = {}
+        inherited_data: dict[str, str] = {}
+        inherited_inputs: Json = {}
+        for record in given_records.values():
+            inherited_settings |= self._inherited(record.settings, record.experiment)
+            inherited_data |= record.data
+            if record.inputs:
+                inherited_inputs |= self._inherited(record.inputs, record.experiment)
+
+        inputs = None
+        if all(record.inputs for record in given_records.values()):
+            inputs = inherited_inputs | own_settings | {"model": subject.location}
 
         return Record(
             experiment=self.experiment.name,
@@ -164,36 +176,37 @@ class Job(Generic[S]):
             tokenizer=subject.tokenizer,
             versions=installed_versions(),
             code=self.code,
-            data=data | input_hashes(self.experiment, self.study, own) | arguments,
-            settings=settings | shareable(own),
-            given={name: record.origin for name, record in results.items()},
+            data=inherited_data | input_hashes(self.experiment, self.study, own_settings) | argument_hashes,
+            settings=inherited_settings | shareable(own_settings),
+            given={name: record.origin for name, record in given_records.items()},
             files={},
-            inputs=inputs | own | {"model": subject.location} if has_all_inputs else None,
+            inputs=inputs,
         )
 
     def _inherited(self, settings: Json, experiment: str) -> Json:
+        """Return those settings of a given result, of that experiment, that bear on this job's result."""
         return without_local(settings, experiment) if self.experiment.is_built_in else settings
 
     def _own_settings(self) -> Json:
-        """Those that the experiment read, with the user's own rows and paths in them."""
-        names = {self.experiment.name, *HOW_IT_RAN, *self.experiment.uses, *self.study.settings_read} - set(
-            WHERE_IT_RUNS
-        )
+        """Return the settings that the experiment read, with the user's own rows and paths in them."""
+        names = {self.experiment.name, *HOW_IT_RAN, *self.experiment.uses, *self.study.settings_read}
+        names -= set(WHERE_IT_RUNS)
         return settings_of(self.study, names) | {"dtype": self.subject.asked_dtype}
 
     def _carrying_notes(self) -> list[str]:
-        """A note for each thing that was given, and that was made on other weights."""
+        """Return a note for each result or direction that was given, and that was made on other weights."""
         notes = []
-        for name, given in self.given.items():
-            if isinstance(given, Result):
-                notes += self._carried(f"The {name} result", given.record.model)
-            elif isinstance(given, Direction):
-                notes += self._carried("The direction", given.model)
+        for name, value in self.given.items():
+            if isinstance(value, Result):
+                notes += self._carried(f"The {name} result", value.record.model)
+            elif isinstance(value, Direction):
+                notes += self._carried("The direction", value.model)
         return notes
 
     def _carried(self, what: str, owner: ModelId) -> list[str]:
-        here = self.subject.id.taking(owner)
-        return [carried(what, here)] if here.carried_from else []
+        """Return the note that `what` was carried over from other weights, or no note if it was made on these."""
+        model_id = self.subject.id.taking(owner)
+        return [carried(what, model_id)] if model_id.carried_from else []
 
 
 @contextmanager
@@ -207,7 +220,7 @@ def start_job(
 ) -> Iterator[Job[S]]:
     """Load and check the model, and give the job to run inside the block.
 
-    `settings` change the study: any top-level setting, or any of the experiment's own. `given` has the results that
+    `settings` change the `Study`: any top-level setting, or any of the experiment's own. `given` has the results that
     are at hand, by experiment, and any other arguments.
     """
     study = study_with(study, experiment.name, settings)
@@ -216,8 +229,10 @@ def start_job(
     if experiment.precise:
         loaded = loaded.precise()
 
-    # Training needs gradients, whatever the caller has turned off. A researcher's own experiment may edit weights.
-    with torch.inference_mode(False), torch.no_grad(), frozen_weights() if experiment.is_built_in else nullcontext():
+    # A researcher's own experiment may edit weights, so they count as frozen only while its job is set up.
+    weights_context = frozen_weights() if experiment.is_built_in else nullcontext()
+    # Training needs gradients, so inference mode is left, whatever the caller has turned off.
+    with torch.inference_mode(False), torch.no_grad(), weights_context:
         with frozen_weights():
             job = Job.create(experiment, loaded, study, checked_store(loaded, store), given)
         yield job
@@ -232,30 +247,44 @@ def compute(
 
 
 def study_with(study: Study | None, section: str, options: Mapping[str, Any]) -> Study:
-    return expect(Study() if study is None else study, Study, "study", "a Study").updated(section, **options)
+    """Return the `Study`, or the default one, with `options` changed as by `Study.updated`."""
+    if study is None:
+        study = Study()
+    expect(study, Study, "study", "a Study")
+    return study.updated(section, **options)
 
 
 def require_layers(experiment: Experiment[Any, Any], study: Study, n_layers: int, model: str) -> None:
-    for one in experiment.lineage:
-        for name, layer in one.of(study):
-            if layer is not None and marked(one.settings, name, LayerMark):
-                require_layer(layer, n_layers, model)
+    """Refuse a layer that the model lacks, in the settings of the experiment or of any that it needs."""
+    for member in experiment.lineage:
+        for name, value in member.of(study):
+            if value is not None and marked(member.settings, name, LayerMark):
+                require_layer(value, n_layers, model)
 
 
 def load_for(model: AnyModel, study: Study) -> Model:
-    """A name is loaded as the study says. A model that is already loaded must not contradict it."""
+    """Load a named model as the `Study` says. A model that is already loaded must not contradict it."""
     if isinstance(model, str | Path):
         return load(model, device=study.device, dtype=study.dtype, revision=study.revision)
     model = load(model)
-    same_dtype = study.dtype in ("auto", dtype_name(model.dtype))
-    if not same_dtype or study.device.partition(":")[0] not in ("auto", model.device.type):
+    if not _is_loaded_as_asked(model, study):
         raise InputError(f"{model} is not in the dtype or on the device asked for: pass those to `load`.")
     return model
 
 
+def _is_loaded_as_asked(model: Model, study: Study) -> bool:
+    """Whether a model has the dtype and the kind of device that a `Study` asks for."""
+    if study.dtype not in ("auto", dtype_name(model.dtype)):
+        return False
+    device_type, _, _ = study.device.partition(":")
+    return device_type in ("auto", model.device.type)
+
+
 def checked_store(model: Model, store: Store | str | Path | None) -> Store:
-    """The store to work in, once the model has passed the checks for its weights and libraries. A hooked or steered
-    model gets a temporary one."""
+    """Return the store to work in, once the model has passed the checks for its weights and libraries.
+
+    A hooked or steered model gets a temporary store.
+    """
     if model.is_altered:
         store = Store()
     elif not isinstance(store, Store):
@@ -268,9 +297,11 @@ def checked_store(model: Model, store: Store | str | Path | None) -> Store:
 
 
 def _run_checks(model: Model, _: str) -> Tensors:
-    for name, run in CHECKS.items():
+    """Raise a `CheckError` at the first check that fails. Return whether the model can run on the packed backend."""
+    for name, check in CHECKS.items():
         with model.unsteered():
-            passed, detail = run(model)
+            passed, detail = check(model)
         if not passed:
             raise CheckError(f"Check {name!r} failed on {model.name}: {detail}.")
-    return {"packs": torch.tensor([not model.is_altered and model.packed is not None])}
+    packs = not model.is_altered and model.packed is not None
+    return {"packs": torch.tensor([packs])}

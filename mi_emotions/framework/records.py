@@ -16,7 +16,8 @@ from mi_emotions.models.model_id import ModelId
 from mi_emotions.source_code import library_versions
 
 FORMAT_VERSION = 3
-RECORD, INPUTS = "result.json", "inputs.json"
+RECORD = "result.json"
+INPUTS = "inputs.json"
 
 
 class DamagedResult(InputError):
@@ -34,17 +35,23 @@ class TableLabels(BaseModel, frozen=True):
 
 
 class StoredFile(BaseModel, frozen=True):
+    """What a record says of one of its result's files."""
+
     checksum: str
     text_columns: list[str] = []
+    """The columns of a table that are read back as text, even where they look like numbers."""
     labels: TableLabels | None = None
-    """For a table whose rows are not just numbered, or whose columns are not just named."""
+    """The labels of a Series, or of a table whose rows are not just numbered or whose columns are not just named."""
 
 
 class Record(BaseModel, frozen=True):
+    """What a result found, what made it, and which files it has. `Origin` describes the fields that they share."""
+
     format_version: int = FORMAT_VERSION
     experiment: str
     verdicts: dict[str, Verdict]
     figures: Json
+    """The result's `Numbers`, as JSON."""
     notes: list[str]
     model: ModelId
     dtype: str
@@ -57,6 +64,7 @@ class Record(BaseModel, frozen=True):
     settings: Json
     given: dict[str, Origin] = {}
     files: dict[str, StoredFile]
+    """The result's other files, by their paths within its folder. It is empty until the result is stored."""
     inputs: Json | None = Field(default=None, exclude=True)
     """The settings with the user's own rows and paths, and where the model is."""
 
@@ -66,6 +74,7 @@ class Record(BaseModel, frozen=True):
         return Origin(**{name: getattr(self, name) for name in Origin.model_fields})
 
     def to_bytes(self) -> bytes:
+        """Return the content of `result.json`, which ends with a checksum of the rest."""
         plain = from_json(self.model_dump_json())
         return to_json(plain | {"checksum": digest(plain)}, indent=1)
 
@@ -75,24 +84,34 @@ def installed_versions() -> dict[str, str]:
 
 
 def read_record(path: Path) -> Record:
-    """From any release. The inputs beside it are read too, if they are there and unchanged."""
+    """Read a `result.json` of this release or an earlier one, and return it in today's format.
+
+    The inputs beside it are read too, if they are there and unchanged.
+    """
+    record = _read_as_written(path)
+    inputs_path = path.with_name(INPUTS)
+    has_inputs = INPUTS in record.files and inputs_path.exists()
+    if has_inputs and file_digest(inputs_path) == record.files[INPUTS].checksum:
+        record = record.model_copy(update={"inputs": from_json(inputs_path.read_bytes())})
+    if record.format_version < FORMAT_VERSION:
+        record = record.model_copy(update=migrated_fields(record) | {"format_version": FORMAT_VERSION})
+    return record
+
+
+def _read_as_written(path: Path) -> Record:
+    """Read a `result.json` in the format that it has. A damaged one is refused, and so is one of a later release."""
     try:
         stored = TypeAdapter(Json).validate_json(path.read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format {stored['format_version']}, from a later release: upgrade mi-emotions."
             )
-        if stored["format_version"] == 1:
+        if stored["format_version"] == 1:  # which has no checksum, and no hash of the code
             stored["code"] = ""
-        elif stored.pop("checksum") != digest(stored):
-            raise DamagedResult(f"{path} is damaged or was edited.")
-        record = Record.model_validate(stored)
+        else:
+            checksum = stored.pop("checksum")
+            if checksum != digest(stored):
+                raise DamagedResult(f"{path} is damaged or was edited.")
+        return Record.model_validate(stored)
     except (OSError, ValidationError, KeyError, TypeError) as error:
         raise DamagedResult(f"{path} is missing or damaged.") from error
-
-    beside = path.with_name(INPUTS)
-    if INPUTS in record.files and beside.exists() and file_digest(beside) == record.files[INPUTS].checksum:
-        record = record.model_copy(update={"inputs": from_json(beside.read_bytes())})
-    if record.format_version < FORMAT_VERSION:
-        record = record.model_copy(update=migrated_fields(record) | {"format_version": FORMAT_VERSION})
-    return record

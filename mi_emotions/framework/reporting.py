@@ -21,6 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def write_report(folder: Path) -> Path:
+    """Write the report of all the results in a model's folder, and return its path.
+
+    A result that cannot be read is left out with a warning. The sections of a researcher's own experiments are kept
+    for reports that are written without their code, and the findings for commands that have nothing to compute.
+    """
     chapters: list[Chapter] = []
     findings: dict[str, Findings] = {}
     for place in result_folders(folder):
@@ -44,28 +49,38 @@ def write_report(folder: Path) -> Path:
 
 
 def _stored_chapter(place: Path) -> Chapter:
-    """That of an experiment whose code is not at hand: as it was last drawn, or else its verdicts and tables."""
+    """Return the chapter of an experiment whose code is not at hand.
+
+    That is the chapter as it was last drawn, or else one of just its verdicts and tables.
+    """
     record = read_record(place / RECORD)
     require_intact(place, record)
-    if chapter := read_chapter(place / SECTION, record.model, record.notes):
+    chapter = read_chapter(place / SECTION, record.model, record.notes)
+    if chapter is not None:
         return chapter
-    tables = [
-        Table(name, from_csv(place / name, stored.text_columns).to_dict("records"))
-        for name, stored in record.files.items()
-        if name.endswith(".csv")
-    ]
+
+    tables = []
+    for name, stored in record.files.items():
+        if name.endswith(".csv"):
+            frame = from_csv(place / name, stored.text_columns)
+            tables.append(Table(name, frame.to_dict("records")))
     section = Section(record.experiment, [*tables, provenance(record)])
     return Chapter(record.model, list(record.verdicts.values()), record.notes, section, quotes_the_user=True)
 
 
 def keep(result: Result[Any], out: str, origin: str) -> Path:
-    """Store a result that no model of ours made, in the folder named after its `origin`, and write the report."""
+    """Store a result that no model of ours made, write the report, and return the folder of both.
+
+    The folder lies under `out`, and is named after `origin`: the path that the activations came from.
+    """
     folder = folder_of(out, origin)
     place = folder / result.experiment
     record = result.record.model_copy(update={"inputs": {"model": location(origin)}})
-    if not (result.is_whole(place) and read_record(place / RECORD).origin == record.origin):
-        aside = replace(result, record=record).replace(place)  # pyright: ignore[reportArgumentType]
-        if aside:
-            log.warning("The earlier %s result was moved to %s", result.experiment, aside)
+    is_stored = result.is_whole(place) and read_record(place / RECORD).origin == record.origin
+    if not is_stored:
+        with_inputs = replace(result, record=record)  # pyright: ignore[reportArgumentType]
+        moved_to = with_inputs.replace(place)
+        if moved_to:
+            log.warning("The earlier %s result was moved to %s", result.experiment, moved_to)
     write_report(folder)
     return folder

@@ -2,13 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import count
 from math import isinf, isnan, nan
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, dataclass_transform, get_args
@@ -23,7 +22,7 @@ from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.migration import unstamped_plots
 from mi_emotions.framework.origins import Json, withheld
-from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, StoredFile, read_record
+from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, StoredFile, TableLabels, read_record
 from mi_emotions.framework.tables import flattened, read_table, text_columns
 from mi_emotions.identity import identity
 from mi_emotions.methods.verdicts import Verdict
@@ -33,9 +32,9 @@ from mi_emotions.report.html import in_notebook, is_our_figure
 from mi_emotions.source_code import package_digest
 
 STAGING = ".partial-result-"
-"""Begins the name of a folder in which a result is being written."""
+"""The prefix of a folder in which a result is being written."""
 SECTION = "section.json"
-"""Keeps the section of a researcher's own experiment, for the reports that are written without its code."""
+"""The file that keeps the section of a researcher's own experiment, for reports that are written without its code."""
 
 
 class Numbers(BaseModel):
@@ -44,12 +43,13 @@ class Numbers(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def as_figures(self) -> Json:
-        """As JSON, which has no NaN and no infinity: those become null and the text "Infinity"."""
-        return _as_json(from_json(to_json(self.model_dump(exclude_unset=True))))
+        """Return the numbers as JSON, which has no NaN and no infinity: those become null and the text "Infinity"."""
+        plain = from_json(to_json(self.model_dump(exclude_unset=True)))
+        return _without_nan_or_infinity(plain)
 
     @classmethod
     def from_figures(cls, figures: Json) -> Self:
-        """The inverse of `as_figures`: where a number must stand, null is NaN."""
+        """Undo `as_figures`. Where a number must stand, null is read as NaN."""
         try:
             return cls.model_validate(figures)
         except ValidationError as invalid:
@@ -60,12 +60,12 @@ class Numbers(BaseModel):
         return cls.model_validate(figures)
 
 
-def _as_json(value: Any) -> Any:
+def _without_nan_or_infinity(value: Any) -> Any:
     match value:
         case dict():
-            return {key: _as_json(one) for key, one in value.items()}
+            return {key: _without_nan_or_infinity(item) for key, item in value.items()}
         case list():
-            return [_as_json(one) for one in value]
+            return [_without_nan_or_infinity(item) for item in value]
         case float() if isnan(value):
             return None
         case float() if isinf(value):
@@ -74,13 +74,22 @@ def _as_json(value: Any) -> Any:
 
 
 def _put_nan(figures: Any, path: Sequence[str | int]) -> None:
-    """Set the null at a path of pydantic's to NaN. Such a path also names the members of unions, which are no keys."""
+    """Set the null at the path of a pydantic error to NaN.
+
+    Such a path also names the members of unions. Those steps are no keys, and are skipped.
+    """
+    node = figures
     for step in path:
-        if isinstance(figures, list) and isinstance(step, int) or isinstance(figures, dict) and str(step) in figures:
-            key: Any = step if isinstance(figures, list) else str(step)
-            if figures[key] is None:
-                figures[key] = nan
-            figures = figures[key]
+        key: Any
+        if isinstance(node, list) and isinstance(step, int):
+            key = step
+        elif isinstance(node, dict) and str(step) in node:
+            key = str(step)
+        else:
+            continue
+        if node[key] is None:
+            node[key] = nan
+        node = node[key]
 
 
 N = TypeVar("N", bound=Numbers)
@@ -88,13 +97,17 @@ N = TypeVar("N", bound=Numbers)
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class _Frozen:
+    """Makes each of its subclasses a frozen dataclass, without a decorator."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 class Result(_Frozen, Generic[N]):
-    """A subclass is a frozen dataclass, each of whose DataFrames and Series is stored as the CSV file of its name.
+    """What an experiment returns: a record, typed numbers and tables.
+
+    A subclass is a frozen dataclass, each of whose DataFrames and Series is stored as the CSV file of its name.
 
     Example:
         >>> class Mine(me.Result[MyNumbers]):
@@ -104,7 +117,7 @@ class Result(_Frozen, Generic[N]):
     record: Record
 
     def identity_parts(self) -> list[Any]:
-        """What made it and what it found, which is the same before it is stored and after."""
+        """Return what made it and what it found, which are the same before it is stored and after."""
         return [self.record.origin, self.figures]
 
     @property
@@ -122,17 +135,21 @@ class Result(_Frozen, Generic[N]):
 
     @cached_property
     def numbers(self) -> N:
+        """The numbers as typed fields."""
         return self.numbers_in(self.record)
 
     @classmethod
     def numbers_in(cls, record: Record) -> N:
+        """Return a record's figures as the `Numbers` class that this kind of result has in its brackets."""
+        generic_base = cls.__orig_bases__[0]  # pyright: ignore[reportAttributeAccessIssue]
+        numbers_class = get_args(generic_base)[0]
         try:
-            return get_args(cls.__orig_bases__[0])[0].from_figures(record.figures)  # pyright: ignore[reportAttributeAccessIssue]
+            return numbers_class.from_figures(record.figures)
         except ValidationError as error:
             raise DamagedResult(f"The {record.experiment} result lacks some of its numbers.") from error
 
     def findings(self) -> list[str | Verdict]:
-        """What was found, in the order in which it is told."""
+        """Return what was found, in the order in which it is printed."""
         return list(self.verdicts.values())
 
     def __repr__(self) -> str:
@@ -145,68 +162,80 @@ class Result(_Frozen, Generic[N]):
         return bool(private) or not EXPERIMENTS[self.experiment].is_built_in
 
     def chapter(self, folder: Path | None = None) -> page.Chapter:
-        """Its part of a report. Plots are kept as files in `folder`."""
-        experiment, record = EXPERIMENTS[self.experiment], self.record
-        blocks: list[Block] = [page.IN_SAMPLE] if self.figures.get("in_sample") else []
-        blocks += [*experiment.code.blocks(self), provenance(record)]
-        own_drawing = "" if experiment.is_built_in else identity(experiment.code.blocks)
-        stamp = digest(package_digest(), own_drawing, record.figures, record.files)
+        """Return its part of a report. Plots are kept as files in `folder`."""
+        experiment = EXPERIMENTS[self.experiment]
+        record = self.record
+        blocks: list[Block] = []
+        if self.figures.get("in_sample"):
+            blocks.append(page.IN_SAMPLE)
+        blocks.extend(experiment.code.blocks(self))
+        blocks.append(provenance(record))
+
+        # The stamp covers all that decides the plots. The code that draws a built-in experiment is in the package.
+        drawing_code = "" if experiment.is_built_in else identity(experiment.code.blocks)
+        stamp = digest(package_digest(), drawing_code, record.figures, record.files)
         section = Section(experiment.question, blocks, folder, stamp)
         return page.Chapter(record.model, self.findings(), record.notes, section, self.quotes_the_user)
 
     def html(self) -> str:
-        """Its report, as one page that opens offline."""
+        """Return its report, as one page that opens offline."""
         return page.report([self.chapter()])
 
     def _repr_html_(self) -> str:
         return in_notebook(self.html())
 
     def other_files(self) -> dict[str, bytes]:
-        """What a subclass stores beside its tables, by path."""
+        """Return what a subclass stores beside its tables, by path."""
         return {}
 
     @classmethod
     def other_fields(cls, folder: Path, record: Record) -> dict[str, Any]:
-        """The fields that a subclass reads back from those files."""
+        """Return the fields that a subclass reads back from its `other_files`."""
         return {}
 
     def save(self, folder: str | Path) -> Path | None:
-        """Write the result to a folder of its own. An earlier result there moves aside, to the place that is
-        returned."""
+        """Write the result to a folder of its own.
+
+        An earlier result there is moved aside. Return the place that it was moved to, or None if there was none.
+        """
         folder = Path(folder).expanduser()
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())) and not _files_of(folder):
+        is_occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
+        if is_occupied and not _files_of(folder):
             raise InputError(f"{folder} holds other files. Save a result to a folder of its own.")
         return self.replace(folder)
 
     def replace(self, folder: Path) -> Path | None:
-        """`save`, for a folder that is ours even if its record is damaged."""
+        """Do as `save` does, in a folder that is known to be ours even if its record is damaged.
+
+        The files are all written to a staging folder first, and only then moved into place.
+        """
         tables = {f"{name}.csv": flattened(table) for name, table in self._tables().items()}
-        contents = {name: to_csv(frame) for name, (frame, _) in tables.items()} | self.other_files()
-        contents |= {INPUTS: to_json(self.record.inputs, indent=1)} if self.record.inputs else {}
+        contents = {name: to_csv(frame) for name, (frame, _) in tables.items()}
+        contents |= self.other_files()
+        if self.record.inputs:
+            contents[INPUTS] = to_json(self.record.inputs, indent=1)
+
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{STAGING}{folder.name}-") as scratch:
-            new, files = Path(scratch, "new"), {}
-            new.mkdir()
-            for name, content in contents.items():
-                (new / name).parent.mkdir(exist_ok=True)
-                write_atomically(new / name, content)
-                frame, labels = tables.get(name, (pd.DataFrame(), None))
-                files[name] = StoredFile(
-                    checksum=file_digest(new / name), text_columns=text_columns(frame), labels=labels
-                )
-            write_atomically(new / RECORD, self.record.model_copy(update={"files": files}).to_bytes())
-            aside = move_aside(folder, contents)
-            move_result(new, folder)
-        return aside
+            staged = Path(scratch, "new")
+            staged.mkdir()
+            files = _write_files(staged, contents, tables)
+            record = self.record.model_copy(update={"files": files})
+            write_atomically(staged / RECORD, record.to_bytes())
+            moved_to = move_aside(folder, contents)
+            move_result(staged, folder)
+        return moved_to
 
     def _tables(self) -> dict[str, pd.DataFrame | pd.Series]:
-        """Its tables by name. A field that would be lost on the way to the folder is refused."""
+        """Return its tables by name. A field that would be lost on the way to the folder is refused."""
         tables = {}
-        for field in fields(self)[1:]:  # pyright: ignore[reportArgumentType]
+        stores_other_files = type(self).other_files is not Result.other_files
+        _, *fields_after_record = fields(self)  # pyright: ignore[reportArgumentType]
+        for field in fields_after_record:
             value = getattr(self, field.name)
             if isinstance(value, pd.DataFrame | pd.Series):
                 tables[field.name] = value
-            elif value is not field.default and type(self).other_files is Result.other_files:
+            elif value is not field.default and not stores_other_files:
                 raise InputError(
                     f"{type(self).__name__}.{field.name} is a {type(value).__name__}, which cannot be stored: make it "
                     "a DataFrame, or one of the result's numbers."
@@ -230,27 +259,43 @@ class Result(_Frozen, Generic[N]):
         if record.experiment in EXPERIMENTS and EXPERIMENTS[record.experiment].result.__name__ != cls.__name__:
             raise InputError(f"{folder} holds a {record.experiment} result, which {cls.__name__} cannot open.")
         require_intact(folder, record)
-        tables = {
-            field.name: read_table(folder / name, record.files[name])
-            for field in fields(cls)  # pyright: ignore[reportArgumentType]
-            if (name := f"{field.name}.csv") in record.files
-        }
-        cls.numbers_in(record)
+
+        tables = {}
+        for field in fields(cls):  # pyright: ignore[reportArgumentType]
+            file_name = f"{field.name}.csv"
+            if file_name in record.files:
+                tables[field.name] = read_table(folder / file_name, record.files[file_name])
+        cls.numbers_in(record)  # so that a record that lacks some numbers is refused now
         try:
             return cls(record, **tables, **cls.other_fields(folder, record))
         except TypeError as error:
             raise DamagedResult(f"{folder / RECORD} is damaged: it does not list all of its files.") from error
 
 
+def _write_files(
+    folder: Path, contents: Mapping[str, bytes], tables: Mapping[str, tuple[pd.DataFrame, TableLabels | None]]
+) -> dict[str, StoredFile]:
+    """Write each file's content, and return its entry for the record. `tables` has the `flattened` ones among them."""
+    files = {}
+    for name, content in contents.items():
+        path = folder / name
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, content)
+        frame, labels = tables.get(name, (pd.DataFrame(), None))
+        files[name] = StoredFile(checksum=file_digest(path), text_columns=text_columns(frame), labels=labels)
+    return files
+
+
 def require_intact(folder: Path, record: Record) -> None:
+    """Raise `DamagedResult` if a file that the record lists is missing from the folder, or has changed."""
     for name, stored in record.files.items():
         is_intact = (folder / name).is_file() and file_digest(folder / name) == stored.checksum
-        if not is_intact and name not in (INPUTS, "README.md"):  # one may be withheld, and the other edited
+        if not is_intact and name not in (INPUTS, "README.md"):  # the first may be withheld, the second edited
             raise DamagedResult(f"{folder / name} is missing or damaged.")
 
 
 def _files_of(folder: Path) -> set[str]:
-    """Those that we wrote there, by path within it."""
+    """Return the paths, within a result's folder, of the files that we write. Without a sound record there are none."""
     try:
         record = read_record(folder / RECORD)
     except DamagedResult:
@@ -260,61 +305,88 @@ def _files_of(folder: Path) -> set[str]:
 
 
 def free_place(folder: Path) -> Path:
-    """In `earlier`, beside a result's folder."""
-    stamp = f"{folder.name}-{datetime.now(UTC):%Y%m%d-%H%M%S}"
-    places = (folder.parent / "earlier" / (f"{stamp}-{n}" if n else stamp) for n in count())
-    return next(place for place in places if not place.exists())
+    """Return an unused place for a result's folder within `earlier`, which lies beside it. It is named by the time."""
+    earlier = folder.parent / "earlier"
+    name = f"{folder.name}-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    place = earlier / name
+    number = 0
+    while place.exists():
+        number += 1
+        place = earlier / f"{name}-{number}"
+    return place
 
 
 def move_aside(folder: Path, in_the_way: Collection[str] = ()) -> Path | None:
-    names = {name for name in (RECORD, *_files_of(folder), *in_the_way) if (folder / name).is_file()}
-    return move_result(folder, free_place(folder), names) if names else None
+    """Move the result in a folder to a `free_place`, along with any file that is named in `in_the_way`.
+
+    Return that place, or None if there was nothing to move.
+    """
+    candidates = (RECORD, *_files_of(folder), *in_the_way)
+    names = {name for name in candidates if (folder / name).is_file()}
+    if not names:
+        return None
+    return move_result(folder, free_place(folder), names)
 
 
 def move_result(source: Path, target: Path, names: Collection[str] = ()) -> Path:
-    """Move these files, or all that we wrote, and no others. Where there are no others, that is one rename."""
+    """Move the files with these names, or by default all that we wrote, from `source` to `target`, and return `target`.
+
+    Other files stay where they are. Where there are none, the move is one rename.
+    """
     present = {path.relative_to(source).as_posix() for path in source.rglob("*") if not path.is_dir()}
-    names = present & set(names or _files_of(source))
+    wanted = names if names else _files_of(source)
+    to_move = present & set(wanted)
     target.parent.mkdir(parents=True, exist_ok=True)
-    if names == present and not target.exists() and source.resolve() != Path.cwd():
+    if to_move == present and not target.exists() and source.resolve() != Path.cwd():
         return source.rename(target)
-    for name in sorted(names, key=lambda name: name == RECORD):
+
+    record_last = sorted(to_move, key=lambda name: name == RECORD)
+    for name in record_last:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(source / name, target / name)
-        with suppress(OSError):
-            if "/" in name:
+        if "/" in name:
+            with suppress(OSError):  # a subfolder is removed only once it is empty
                 (source / name).parent.rmdir()
     return target
 
 
-def _inputs(settings: Json) -> str:
-    """The stories and triples among a record's settings, in words."""
-    named = []
+def _describe_inputs(settings: Json) -> str:
+    """Say in words which stories and triples a record's settings name."""
+    phrases = []
     for name in ("stories", "triples"):
         match settings.get(name):
             case "bundled" | "wide" as bundled:
-                named.append(f"{name}: {bundled} (model-written)")
+                phrases.append(f"{name}: {bundled} (model-written)")
             case str(keyword):
-                named.append(f"{name}: {keyword}")
+                phrases.append(f"{name}: {keyword}")
             case {"rows": rows}:
-                named.append(f"{name}: {rows} of your own")
-    return ", ".join(named)
+                phrases.append(f"{name}: {rows} of your own")
+    return ", ".join(phrases)
+
+
+def _rerun_command(record: Record) -> str:
+    """Return the command that makes a result again, or an empty text if there is none."""
+    experiment = EXPERIMENTS.get(record.experiment)
+    has_command = experiment is not None and experiment.is_built_in and experiment.has_command
+    if has_command and record.model.revision:
+        return f"mi-emotions rerun {record.experiment}/{RECORD}"
+    return ""
 
 
 def provenance(record: Record) -> Fold:
-    """The end of a result's section: the rule behind each verdict, and what made the result."""
-    experiment = EXPERIMENTS.get(record.experiment)
-    has_command = experiment and experiment.is_built_in and experiment.has_command
-    given = [f"{name} ({_inputs(one.settings) or 'no texts'})" for name, one in record.given.items()]
+    """Return the end of a result's section: the rule behind each verdict, and what made the result."""
+    results_taken = [
+        f"{name} ({_describe_inputs(origin.settings) or 'no texts'})" for name, origin in record.given.items()
+    ]
     facts = {
         "Model": f"{record.model.name}, revision {record.model.revision or 'unknown'}",
         "Run in": f"{record.dtype} on {record.device}, seed {record.settings['seed']}",
         "Prompts": record.prompt_style,
-        "Inputs": _inputs(record.settings),
-        "Results taken": ", ".join(given),
+        "Inputs": _describe_inputs(record.settings),
+        "Results taken": ", ".join(results_taken),
         "Libraries": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
-        "To run again": record.model.revision and has_command and f"mi-emotions rerun {record.experiment}/{RECORD}",
+        "To run again": _rerun_command(record),
     }
-    rules = [{"Claim": verdict.claim, "Rule": verdict.rule} for verdict in record.verdicts.values()]
-    listed = [{"Fact": name, "Value": fact} for name, fact in facts.items() if fact]
-    return Fold("Rules and provenance", [Table("", rules, prose=True), Table("", listed, prose=True)])
+    rule_rows = [{"Claim": verdict.claim, "Rule": verdict.rule} for verdict in record.verdicts.values()]
+    fact_rows = [{"Fact": name, "Value": fact} for name, fact in facts.items() if fact]
+    return Fold("Rules and provenance", [Table("", rule_rows, prose=True), Table("", fact_rows, prose=True)])

@@ -29,14 +29,21 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    """A stored result is found by what made it: its `Origin`."""
+    """Runs experiments on one model under one `Study`, and keeps their results in the model's folder.
+
+    A stored result is found by what made it, its `Origin`, and is then used instead of being computed again.
+    """
 
     def __init__(self, study: Study, source: Source | None = None) -> None:
-        """Refuses an unknown model, device or layer before any weights are read. Give the model's `source` if it is
-        at hand, since locating a folder hashes all of its files."""
-        self.study, self.source = study, source or locate(study.model, study.revision)
+        """Refuse an unknown model, device or layer before any weights are read.
+
+        Give the model's `source` if it is at hand, since locating a folder hashes all of its files.
+        """
+        self.study = study
+        self.source = locate(study.model, study.revision) if source is None else source
         self.device = pick_device(study.device)
-        n_layers = getattr(self.source.config().get_text_config(), "num_hidden_layers", 0)
+        text_config = self.source.config().get_text_config()
+        n_layers = getattr(text_config, "num_hidden_layers", 0)
         for experiment in EXPERIMENTS.values():
             require_layers(experiment, study, n_layers, self.source.name)
         self.folder = folders.folder_of(study.out, study.model, self.source.revision)
@@ -45,7 +52,9 @@ class Runner:
         self.places: dict[str, Path] = {}
         """Where each result at hand is stored."""
         self._loaded: dict[bool, Model] = {}
+        """The model that is in memory, if any, under whether it was loaded as `precise`."""
         self._results: dict[str, Any] = {}
+        """The results at hand, by experiment."""
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +68,10 @@ class Runner:
         self.store.close()
 
     def model(self, precise: bool = False) -> Model:
-        """One model is in memory at a time."""
+        """Return the loaded model. Only one is in memory at a time.
+
+        With `precise` it is in float32 wherever that fits, unless the `Study` names a dtype.
+        """
         precise = precise and self.study.dtype == "auto"
         if precise not in self._loaded:
             self._loaded.clear()
@@ -69,7 +81,10 @@ class Runner:
         return self._loaded[precise]
 
     def run(self, targets: Sequence[Experiment[Any, Any]], afresh: bool = False) -> list[Any]:
-        """`afresh` computes the targets again even if they are stored, and trusts no stored activations."""
+        """Return the result of each target, computing what is not stored, and write the report even if one fails.
+
+        `afresh` computes the targets again even if they are stored, and trusts no stored activations.
+        """
         for target in targets:
             if afresh or not self._find(target):
                 if not self.can_write:
@@ -82,7 +97,7 @@ class Runner:
             self._write_report()
 
     def compute_beside(self, experiment: Experiment[Any, R]) -> R:
-        """The result that the study makes, which is stored without displacing the one that the report shows."""
+        """Return the result that the `Study` makes, and store it without displacing the one that the report shows."""
         result = self._result(experiment, [], afresh=False, displace=False)
         self._write_report()
         return result
@@ -94,33 +109,53 @@ class Runner:
         afresh: bool,
         displace: bool = True,
     ) -> Any:
+        """Return an experiment's result, after getting those that it needs: one at hand, a stored one or a new one.
+
+        `targets` are the experiments that were asked for. With `displace`, the result takes the place of the one that
+        the report shows.
+        """
         name = experiment.name
         if name in self._results:
             return self._results[name]
 
-        given = {one.name: self._result(one, targets, afresh, displace) for one in experiment.needed_in(self.study)}
-        again = afresh and experiment in targets
+        given = {need.name: self._result(need, targets, afresh, displace) for need in experiment.needed_in(self.study)}
+        must_recompute = afresh and experiment in targets
         with self._lock():
             as_need = experiment not in targets and all(target.is_built_in for target in targets)
-            found = None if again else self._find(experiment, as_need)
-            result = self._open(experiment, found)
-            if result is not None and found and found != self.folder / name and displace and self._is_writer():
-                self._tell(name, move_aside(self.folder / name))
-                self.places[name] = move_result(found, self.folder / name)
+            stored_at = None if must_recompute else self._find(experiment, as_need)
+            result = self._open(experiment, stored_at)
+            if result is not None and stored_at is not None and displace:
+                self._make_current(name, stored_at)
+
         if result is None:
-            self._claim()
-            store = Store() if afresh and rank()[1] == 1 else self.store
+            self._claim_folder()
+            store = self._store_for(afresh)
             result = compute(experiment, self.model(experiment.precise), self.study, store, given=given)
-            self._keep(experiment, result, again, displace)
+            self._keep(experiment, result, must_recompute, displace)
             if any(model.is_edited or model.is_altered for model in self._loaded.values()):
                 self._loaded.clear()  # the next experiment must not get what a researcher's own one left behind
         self._results[name] = result
         return result
 
+    def _make_current(self, name: str, stored_at: Path) -> None:
+        """Move a stored result of the experiment with this name to where the report looks, unless it is there."""
+        current = self.folder / name
+        if stored_at != current and self._is_writer():
+            self._warn_if_moved(name, move_aside(current))
+            self.places[name] = move_result(stored_at, current)
+
+    def _store_for(self, afresh: bool) -> Store:
+        """Return an empty store for a run afresh, unless several processes have to share their work through ours."""
+        if not afresh:
+            return self.store
+        _, n_processes = rank()
+        return Store() if n_processes == 1 else self.store
+
     def _find(self, experiment: Experiment[Any, Any], as_need: bool = False) -> Path | None:
         return folders.find(self.folder, experiment, self.study, self.source.revision, as_need)
 
     def _open(self, experiment: Experiment[Any, Any], path: Path | None) -> Any:
+        """Load the result at `path`. Return None if there is no path, or, with a warning, if the result is damaged."""
         current = self.folder / experiment.name
         try:
             if path is None:
@@ -133,28 +168,39 @@ class Runner:
             log.warning("%s Computing it again.", error)
             return None
 
-    def _keep(self, experiment: Experiment[Any, Any], result: Any, again: bool, displace: bool) -> None:
-        """One process of a launch writes. Another run may have stored the same result in the meantime."""
-        place = self.folder / experiment.name
-        if self._is_writer():
-            with self._lock():
-                for abandoned in self.folder.glob(f"{STAGING}{experiment.name}-*"):
-                    shutil.rmtree(abandoned)
-                place = place if displace or not (place / RECORD).exists() else free_place(place)
-                if again or self._find(experiment) != place or not experiment.result.is_whole(place):
-                    self._tell(experiment.name, result.replace(place))
-            self.places[experiment.name] = place
+    def _keep(self, experiment: Experiment[Any, Any], result: Any, overwrite: bool, displace: bool) -> None:
+        """Store a new result. Only one process of a launch writes.
 
-    def _claim(self) -> None:
+        Another run may have stored the same result in the meantime, which is then replaced only with `overwrite`.
+        """
+        if not self._is_writer():
+            return
+        place = self.folder / experiment.name
+        with self._lock():
+            for abandoned in self.folder.glob(f"{STAGING}{experiment.name}-*"):
+                shutil.rmtree(abandoned)
+            if not displace and (place / RECORD).exists():
+                place = free_place(place)
+            if overwrite or self._find(experiment) != place or not experiment.result.is_whole(place):
+                moved_to = result.replace(place)
+                self._warn_if_moved(experiment.name, moved_to)
+        self.places[experiment.name] = place
+
+    def _claim_folder(self) -> None:
+        """Mark the folder as this model's, since it may hold cached work before it holds any result."""
         if self._is_writer():
             write_atomically(self.store.path(folders.OWNER), self.source.location.encode())
 
-    def _tell(self, name: str, aside: Path | None) -> None:
-        if aside:
-            log.warning("The earlier %s result was moved to %s", name, aside)
+    def _warn_if_moved(self, name: str, moved_to: Path | None) -> None:
+        if moved_to:
+            log.warning("The earlier %s result was moved to %s", name, moved_to)
 
     def _is_writer(self) -> bool:
-        return self.can_write and rank()[0] == 0
+        """Whether this process writes results: the folder must be writable, and this the first process of a launch."""
+        if not self.can_write:
+            return False
+        process, _ = rank()
+        return process == 0
 
     def _lock(self) -> AbstractContextManager[Any]:
         return self.store.lock("results") if self.can_write else nullcontext()
@@ -172,7 +218,7 @@ def run(
 
     Args:
         experiment: Its declaration.
-        model: An alias, a hub id or a folder. The default is the study's.
+        model: An alias, a hub id or a folder. The default is the one that `study` names.
         study: The settings to start from.
         **options: Any top-level setting, such as `out`, or any of the experiment's own.
 
@@ -180,12 +226,17 @@ def run(
         >>> me.run(mine, "smollm2-135m", out="results").verdicts
     """
     expect(experiment, Experiment, "experiment", "an Experiment")
-    with Runner(study_with(study, experiment.name, {"model": model, **options})) as runner:
-        return runner.run([experiment])[0]
+    study = study_with(study, experiment.name, {"model": model, **options})
+    with Runner(study) as runner:
+        (result,) = runner.run([experiment])
+    return result
 
 
 def study_of(record: Record, path: Path, **options: Any) -> Study:
-    """The study that made a stored result, which lies at `path`."""
+    """Return the `Study` that made a stored result, with `options` changed. `path` is that of its `result.json`.
+
+    A result is refused if its record is not enough to make it again, or if its inputs have changed since.
+    """
     if record.experiment not in EXPERIMENTS or not EXPERIMENTS[record.experiment].has_command:
         raise InputError(f"To make this {record.experiment} result again, repeat the command or call that made it.")
     if record.model.revision is None and not options.get("model"):
@@ -194,13 +245,20 @@ def study_of(record: Record, path: Path, **options: Any) -> Study:
         raise InputError(
             f"This result was made from private texts, which are in the {INPUTS} that was stored beside it."
         )
-    folder = path.resolve().parent.parent
-    folder = folder.parent if folder.name == "earlier" else folder
-    given = {"model": record.model.name} | (record.inputs or record.settings)
-    given["model"] = folder.name if full_name(folder.name) == given["model"] else given["model"]
-    study = Study.build(given | {"revision": record.model.revision, "out": folder.parent}, path.name).updated(**options)
-    now = input_hashes(EXPERIMENTS[record.experiment], study, settings_of(study, record.settings))
-    if changed := [name for name, hashed in record.data.items() if hashed != now.get(name)]:
+
+    model_folder = path.resolve().parent.parent
+    if model_folder.name == "earlier":
+        model_folder = model_folder.parent
+    recorded = record.inputs if record.inputs else record.settings
+    settings = {"model": record.model.name} | recorded
+    if full_name(model_folder.name) == settings["model"]:
+        settings["model"] = model_folder.name  # its alias, after which the folder is named
+    settings |= {"revision": record.model.revision, "out": model_folder.parent}
+    study = Study.build(settings, path.name).updated(**options)
+
+    hashes_now = input_hashes(EXPERIMENTS[record.experiment], study, settings_of(study, record.settings))
+    changed = [name for name, recorded_hash in record.data.items() if recorded_hash != hashes_now.get(name)]
+    if changed:
         raise InputError(
             f"The {' and '.join(changed)} have changed since this result was made, so it cannot be run again."
         )

@@ -15,7 +15,12 @@ from mi_emotions.errors import InputError, expect
 
 MAX_PROMPTS = 10_000
 KEYWORDS = ("bundled", "wide", "generated")
+"""The words that a table's setting can have in place of a path."""
+CIRCUMPLEX_STUDY_LAYER = 13
+"""The layer at which the circumplex study reads the residual stream."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+Mark = TypeVar("Mark")
 
 
 class Settings(BaseModel):
@@ -29,6 +34,7 @@ class RowsMark:
     """Marks a setting that holds a user's rows. A record shows only their number and hash."""
 
     bundled: Callable[[], Any] = list
+    """The function that returns the rows for which the keywords `bundled` and `wide` stand."""
 
 
 @dataclass(frozen=True)
@@ -47,60 +53,97 @@ class LayerMark:
     """Marks a setting that is a layer of the model, so that a wrong one is refused before any work."""
 
 
-def marked(settings: type[BaseModel], name: str, kind: type) -> Any:
-    """The mark of that kind on a setting, or None."""
+def marked(settings: type[BaseModel], name: str, kind: type[Mark]) -> Mark | None:
+    """Return the mark of that kind on a setting, or None if it has none or there is no such setting."""
     field = settings.model_fields.get(name)
-    return next((mark for mark in (field.metadata if field else ()) if isinstance(mark, kind)), None)
+    if field is None:
+        return None
+    for mark in field.metadata:
+        if isinstance(mark, kind):
+            return mark
+    return None
 
 
 def files_named(value: Any, info: ValidationInfo) -> list[Path] | None:
-    """The files that a path or a list of paths stands for. They are noted, so that no output overwrites one."""
-    listed = list(value) if isinstance(value, list | tuple) else [value]
-    if not listed or not all(isinstance(item, str | PathLike) for item in listed):
+    """Return the files that a path or a list of paths stands for, or None if the value is something else.
+
+    They are noted in the validation's context, so that no output overwrites one.
+    """
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not items or not all(isinstance(item, str | PathLike) for item in items):
         return None
-    files = inputs.expand(listed)
-    (info.context or {}).get("files", []).extend(files)
+    files = inputs.expand(items)
+    context = info.context or {}
+    if "files" in context:
+        context["files"].extend(files)
     return files
 
 
 def table(read: Callable[..., Any], convert: Callable[..., Any], texts: bool = False) -> BeforeValidator:
-    """Accept a keyword, paths, a DataFrame or rows. With `texts`, a list of strings is rows, not paths."""
+    """Return a validator for a setting that takes one of `KEYWORDS`, paths, a DataFrame or rows.
+
+    Args:
+        read: Takes files and the user's column names, and returns the setting's rows.
+        convert: Does the same for rows that are in memory.
+        texts: Whether a list of strings is the rows themselves, and not paths.
+    """
 
     def load(value: Any, info: ValidationInfo) -> Any:
-        columns = info.data.get("columns") or (info.context or {}).get("columns")
+        columns = _column_names(info)
         if isinstance(value, str) and value in KEYWORDS:
             return value
+
         is_texts = texts and isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-        if not is_texts and (files := files_named(value, info)):
+        files = None if is_texts else files_named(value, info)
+        if files:
             return read(files, columns)
-        given = expect(value, Iterable, str(info.field_name), "a path, a DataFrame or a list of rows")
-        rows = list(given.to_dict("records") if hasattr(given, "columns") else given)
+
+        iterable = expect(value, Iterable, str(info.field_name), "a path, a DataFrame or a list of rows")
+        is_data_frame = hasattr(iterable, "columns")
+        rows = list(iterable.to_dict("records") if is_data_frame else iterable)
         if rows and all(isinstance(row, inputs.Story | inputs.Triple) for row in rows):
-            return convert(map(vars, rows), None)
+            return convert(map(vars, rows), None)  # these have our own column names already
         return convert(rows, columns)
 
     return BeforeValidator(load)
 
 
+def _column_names(info: ValidationInfo) -> Mapping[str, str] | None:
+    """Return the user's `columns`. A `Study` has them as a field, and hands them to its sections in the context."""
+    columns = info.data.get("columns")
+    if columns:
+        return columns
+    context = info.context or {}
+    return context.get("columns")
+
+
 def _read_prompts(files: list[Path], columns: Mapping[str, str] | None) -> list[str]:
-    return _prompts((row.text for row in inputs.iter_texts(files, (), columns) if row.text), None)
+    texts = (row.text for row in inputs.iter_texts(files, (), columns) if row.text)
+    return _prompts(texts, None)
 
 
 def _prompts(rows: Iterable[Any], columns: Mapping[str, str] | None) -> list[str]:
-    column = (columns or {}).get("text")
-    kept = [
-        row.get(column, row.get("text")) if isinstance(row, Mapping) else row for row in islice(rows, MAX_PROMPTS + 1)
-    ]
-    if not 0 < len(kept) <= MAX_PROMPTS:
+    """Return the text of each row, which is a text or a dict. Reading stops as soon as there are too many."""
+    text_column = columns.get("text") if columns else None
+    prompts: list[Any] = []
+    for row in islice(rows, MAX_PROMPTS + 1):
+        if isinstance(row, Mapping):
+            prompts.append(row.get(text_column, row.get("text")))
+        else:
+            prompts.append(row)
+    if not 0 < len(prompts) <= MAX_PROMPTS:
         raise InputError(f"Give from 1 to {MAX_PROMPTS:,} prompts.")
-    return kept  # pyright: ignore[reportReturnType]
+    return prompts
 
 
-def _split(value: Any) -> Any:
-    return [word for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+def _split_at_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [word for word in value.split(",") if word.strip()]
+    return value
 
 
-COMMAS = BeforeValidator(_split)
+COMMAS = BeforeValidator(_split_at_commas)
+"""Lets a list be given as one text with commas, as on the command line."""
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, to_lower=True)]
 WordList = Annotated[list[Text], COMMAS, Field(min_length=1)]
@@ -112,8 +155,12 @@ AnyLocation = Annotated[str | None, _PATH]
 
 
 def middle_layer(chosen: int | None, n_layers: int) -> int:
-    """The circumplex study's layer, unless another was chosen."""
-    return chosen if chosen is not None else 13 if n_layers > 13 else n_layers // 2
+    """Return the chosen layer. The default is the circumplex study's, or the middle one of a model that lacks it."""
+    if chosen is not None:
+        return chosen
+    if n_layers > CIRCUMPLEX_STUDY_LAYER:
+        return CIRCUMPLEX_STUDY_LAYER
+    return n_layers // 2
 
 
 def with_keywords(settings: type[Settings]) -> Callable[[Function], Function]:
@@ -123,14 +170,17 @@ def with_keywords(settings: type[Settings]) -> Callable[[Function], Function]:
     """
 
     def describe(function: Function) -> Function:
-        *named, others = signature(function).parameters.values()
-        fields = {
-            name: field for name, field in settings.model_fields.items() if name not in signature(function).parameters
-        }
+        original = signature(function)
+        *named_parameters, var_keyword = original.parameters.values()
+        fields = {name: field for name, field in settings.model_fields.items() if name not in original.parameters}
         keywords = [Parameter(name, Parameter.KEYWORD_ONLY, default=field.default) for name, field in fields.items()]
-        vars(function)["__signature__"] = signature(function).replace(parameters=[*named, *keywords, others])
-        lines = [f"    {name}: {' '.join(str(field.description).split())}" for name, field in fields.items()]
-        function.__doc__ = "\n".join([cleandoc(function.__doc__ or ""), "", "Settings:", *lines])
+        vars(function)["__signature__"] = original.replace(parameters=[*named_parameters, *keywords, var_keyword])
+
+        lines = [cleandoc(function.__doc__ or ""), "", "Settings:"]
+        for name, field in fields.items():
+            help_on_one_line = " ".join(str(field.description).split())
+            lines.append(f"    {name}: {help_on_one_line}")
+        function.__doc__ = "\n".join(lines)
         return function
 
     return describe

@@ -1,6 +1,6 @@
-"""A study: the settings that experiments share, and a section for each experiment. A study file is this in TOML.
+"""`Study`: the settings that experiments share, and a section for each experiment. A study file is this in TOML.
 
-Tables named by a setting are read when the study is built, so a bad file is refused before any long work.
+Tables named by a setting are read when the `Study` is built, so a bad file is refused before any long work.
 """
 
 import tomllib
@@ -48,25 +48,38 @@ from mi_emotions.models.aliases import ALIASES, DEFAULT_MODEL
 
 MAX_EMOTIONS = 500
 WHERE_IT_RUNS = ("model", "revision", "out", "experiments")
+"""The settings that say what runs, on which model, and where it is kept. A record's `settings` leave them out."""
 Rating = Annotated[float, Field(ge=1, le=9)]
 TableSource = str | PathLike[str] | Sequence[Any] | Any
 """A path, a list of paths, a DataFrame or a list of dicts."""
 
 
+def is_section(name: str) -> bool:
+    """Whether a top-level name stands for a group of settings: an experiment's, or those for generated stories."""
+    return name in EXPERIMENTS or name == "generated"
+
+
 def _ratings(value: Any, info: ValidationInfo) -> Any:
+    """Read the ratings from files, if the value names any."""
     files = files_named(value, info)
-    return inputs.read_ratings(files, info.data.get("columns"), info.data.get("rating_scale")) if files else value
+    if not files:
+        return value
+    return inputs.read_ratings(files, info.data.get("columns"), info.data.get("rating_scale"))
 
 
 def _columns(value: Any) -> Any:
-    pairs = [pair.partition("=") for pair in value.split(",")] if isinstance(value, str) else None
-    value = {ours.strip().lower(): theirs.strip() for ours, _, theirs in pairs} if pairs else value
+    """Check a map from our column names to the user's, which may be written as `text=body,emotion=label`."""
+    if isinstance(value, str):
+        pairs = [pair.partition("=") for pair in value.split(",")]
+        value = {ours.strip().lower(): theirs.strip() for ours, _, theirs in pairs}
     if isinstance(value, Mapping) and not all(ours in inputs.COLUMNS and theirs for ours, theirs in value.items()):
         raise InputError(f"Give columns as text=NAME, with commas between. Ours are: {', '.join(inputs.COLUMNS)}.")
     return value
 
 
 class AnchorSet(Settings):
+    """The words whose log-probabilities, as the first token of a reply, are compared in the anchor score."""
+
     positive: WordList
     negative: WordList
 
@@ -79,14 +92,20 @@ PAPER_ANCHORS = {
     "alt2": "celebrate congratulate achievement success earned deserve outstanding remarkable triumph"
     " | failed rejected denied missed lost unfortunate",
 }
+"""The three anchor sets of the paper Negative Before Positive, each as its positive words, `|`, its negative words."""
 
 
 def _paper_anchors() -> dict[str, AnchorSet]:
-    sides = {name: words.split("|") for name, words in PAPER_ANCHORS.items()}
-    return {name: AnchorSet(positive=good.split(), negative=bad.split()) for name, (good, bad) in sides.items()}
+    anchor_sets = {}
+    for name, words in PAPER_ANCHORS.items():
+        positive, negative = words.split("|")
+        anchor_sets[name] = AnchorSet(positive=positive.split(), negative=negative.split())
+    return anchor_sets
 
 
 class GeneratedSettings(Settings):
+    """How the model writes its own stories."""
+
     per_emotion: PositiveInt = 24
     """How many stories the model writes for each emotion."""
     topics: bool = True
@@ -161,20 +180,22 @@ class Study(Settings):
         self._validate(given, "Settings", [])
 
     def _validate(self, given: Mapping[str, Any], source: str, files: Sequence[Path]) -> None:
-        """Fill this study from the given values, and note the files that they name."""
+        """Fill this `Study` from the given values, and note the files that they name."""
         context = {"source": source, "files": list(files)}
         with _naming_the_setting(source):
             self.__pydantic_validator__.validate_python(given, self_instance=self, context=context)
         self._files = context["files"]
 
     def __getattribute__(self, name: str) -> Any:
+        """Note each setting or section that is read, in a copy that is `noting_reads`."""
         if name in EXPERIMENTS or name in Study.model_fields:
-            read = self._read
-            if read is not None:
-                read.add(name)
+            names_read = self._read
+            if names_read is not None:
+                names_read.add(name)
         return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
+        """Return an experiment's default settings where its section was not given."""
         if name in EXPERIMENTS and name not in (self.model_extra or {}):
             return EXPERIMENTS[name].settings()
         return super().__getattr__(name)  # pyright: ignore[reportAttributeAccessIssue]
@@ -182,20 +203,29 @@ class Study(Settings):
     @model_validator(mode="before")
     @classmethod
     def _with_sections(cls, given: Any, info: ValidationInfo) -> Any:
-        given, context = dict(given), dict(info.context or {}) | {"columns": _columns(given.get("columns"))}
-        for name in given.keys() - cls.model_fields.keys():
+        """Validate each experiment's section with its own settings class, and refuse any other unknown name."""
+        values = dict(given)
+        context = dict(info.context or {})
+        context["columns"] = _columns(given.get("columns"))
+        source = context.get("source", "Settings")
+        for name in values.keys() - cls.model_fields.keys():
             if name not in EXPERIMENTS:
-                raise InputError(f"{context.get('source', 'Settings')}: {name} is not a known setting.")
-            with _naming_the_setting(context.get("source", "Settings"), name):
-                given[name] = EXPERIMENTS[name].settings.model_validate(given[name], context=context)
-        return {"stories": "generated", **given} if given.get("emotions") else given
+                raise InputError(f"{source}: {name} is not a known setting.")
+            with _naming_the_setting(source, name):
+                values[name] = EXPERIMENTS[name].settings.model_validate(values[name], context=context)
+        if values.get("emotions"):
+            return {"stories": "generated", **values}  # emotions without stories imply generated ones
+        return values
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
+        """Refuse an unknown experiment, an emotion that has no stories, and too few or too many emotions."""
         for name in self.experiments:
             named(name)
-        if self.stories != "generated" and (missing := set(self.emotions or ()) - set(self._labels())):
-            raise InputError(f"There are no stories for {', '.join(sorted(missing))}; try generated stories.")
+        if self.stories != "generated":
+            missing = set(self.emotions or ()) - set(self._story_emotions())
+            if missing:
+                raise InputError(f"There are no stories for {', '.join(sorted(missing))}; try generated stories.")
         if not 3 <= len(self.emotion_names()) <= MAX_EMOTIONS:
             raise InputError(f"A plane needs from 3 to {MAX_EMOTIONS} emotions, not {len(self.emotion_names())}.")
         return self
@@ -208,67 +238,74 @@ class Study(Settings):
             given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the study {path.name}: {getattr(error, 'strerror', error)}") from error
-        sections = [
-            (one.settings, given[name]) for name, one in EXPERIMENTS.items() if isinstance(given.get(name), dict)
-        ]
-        for kind, section in [(cls, given), *sections]:
-            for key, value in section.items():
-                if marked(kind, key, RowsMark) or getattr(marked(kind, key, FileMark), "beside", False):
-                    section[key] = _beside(path.parent, value)
+
+        _resolve_paths(given, cls, path.parent)
+        for name, experiment in EXPERIMENTS.items():
+            if isinstance(given.get(name), dict):
+                _resolve_paths(given[name], experiment.settings, path.parent)
         return cls.build(_merged(given, options), path.name, [path])
 
     @classmethod
     def build(cls, given: Mapping[str, Any], source: str = "Settings", files: Sequence[Path] = ()) -> "Study":
-        """A study from these values. An error names their `source`, and `files` are those that they were read from."""
+        """Make a `Study` of these values. An error names their `source`. `files` are those they were read from."""
         study = cls.__new__(cls)
         study._validate(given, source, files)
         return study
 
     def updated(self, section: str = "", /, **options: Any) -> "Study":
-        """With `options` changed: first those of `section`, then top-level ones. None changes nothing."""
+        """Return a `Study` with `options` changed. An option that is None changes nothing.
+
+        An option is looked for first among the settings of the experiment that `section` names, then at the top level.
+        """
         if all(value is None for value in options.values()):
             return self
-        if own := {
-            key: options.pop(key)
-            for key in list(options)
-            if section and key in EXPERIMENTS[section].settings.model_fields
-        }:
-            options = _merged(options, {section: own})
+        if section:
+            section_fields = EXPERIMENTS[section].settings.model_fields
+            section_options = {key: value for key, value in options.items() if key in section_fields}
+            if section_options:
+                top_level_options = {key: value for key, value in options.items() if key not in section_fields}
+                options = _merged(top_level_options, {section: section_options})
         return self.build(_merged(_as_given(self), options), files=self._files)
 
     def noting_reads(self) -> Self:
-        """A copy that notes the name of each top-level setting or section that is read from it."""
+        """Return a copy that notes the name of each top-level setting or section that is read from it."""
         copy = self.model_copy()
         copy._read = set()
         return copy
 
     @property
     def settings_read(self) -> set[str]:
-        """What has been read so far from a study that is `noting_reads`, or from a copy of it."""
+        """The names that have been read so far from a `Study` that is `noting_reads`, or from a copy of it."""
         return set(self._read or ())
 
     def identity_parts(self) -> dict[str, Any]:
-        """Which model runs and where its results go are not the study's to say once it is running."""
+        """Return the settings that bear on running work, which leaves out which model runs and where results go."""
         return {name: value for name, value in self if name not in WHERE_IT_RUNS}
 
     @property
     def files(self) -> list[Path]:
-        """Those that the study was read from."""
+        """The files that it was read from: the study file, and the tables that its settings name."""
         return self._files
 
-    def _labels(self) -> list[str]:
+    def _story_emotions(self) -> list[str]:
+        """Return the stories' emotions, with repeats. For `bundled` and `generated` they are the bundled emotions."""
         stories = builtin.wide_stories() if self.stories == "wide" else self.stories
-        return list(builtin.RATINGS) if isinstance(stories, str) else [story.emotion for story in stories]
+        if isinstance(stories, str):
+            return list(builtin.RATINGS)
+        return [story.emotion for story in stories]
 
     def emotion_names(self) -> list[str]:
-        return [name for name in dict.fromkeys(self.emotions or self._labels()) if name != builtin.NEUTRAL]
+        """Return each emotion once, without neutral: those of `emotions`, or else those of the stories."""
+        names = self.emotions if self.emotions else self._story_emotions()
+        return [name for name in dict.fromkeys(names) if name != builtin.NEUTRAL]
 
     def known_ratings(self) -> dict[str, tuple[float, float]]:
+        """Return the human valence and arousal ratings of each of the emotions that has them."""
         ratings = builtin.WIDE_RATINGS if self.ratings is None else self.ratings
         return {name: ratings[name] for name in self.emotion_names() if name in ratings}
 
     def uses_rated_texts(self) -> bool:
-        """The bundled texts' ratings would overrule a user's own stories or ratings."""
+        """Whether the bundled rated texts are used. They would overrule a user's own stories or ratings."""
         return self.stories == "bundled" and self.ratings is None
 
     def triple_rows(self) -> list[Triple]:
@@ -278,33 +315,49 @@ class Study(Settings):
         return builtin.neutral_prompts() if isinstance(self.neutral_prompts, str) else self.neutral_prompts
 
     def anchor_words(self) -> dict[str, tuple[list[str], list[str]]]:
+        """Return the positive and the negative words of each anchor set, by its name."""
         return {name: (words.positive, words.negative) for name, words in self.anchors.items()}
 
 
 def _as_given(settings: BaseModel) -> dict[str, Any]:
+    """Return the settings that were given and not left at their defaults, with each section as such a dict too."""
     values = {name: getattr(settings, name) for name in settings.model_fields_set}
     return {name: _as_given(value) if isinstance(value, Settings) else value for name, value in values.items()}
 
 
 def _merged(given: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """A section is changed key by key, and any other setting whole."""
+    """Return `given` with `options` applied: to a section key by key, and to any other setting whole.
+
+    An option that is None changes nothing.
+    """
     merged = dict(given)
     for key, value in options.items():
-        if (
-            key in (*EXPERIMENTS, "generated")
-            and isinstance(value, Mapping)
-            and isinstance(merged.get(key, {}), Mapping)
-        ):
-            value = {**merged.get(key, {}), **{name: one for name, one in value.items() if one is not None}} or None
-        merged |= {} if value is None else {key: value}
+        previous = merged.get(key, {})
+        if is_section(key) and isinstance(value, Mapping) and isinstance(previous, Mapping):
+            changes = {name: option for name, option in value.items() if option is not None}
+            section = {**previous, **changes}
+            if section:
+                merged[key] = section
+        elif value is not None:
+            merged[key] = value
     return merged
 
 
+def _resolve_paths(section: dict[str, Any], settings: type[Settings], folder: Path) -> None:
+    """Put `folder` before the paths in one section of a study file that are relative to that file, in place."""
+    for key, value in section.items():
+        file_mark = marked(settings, key, FileMark)
+        if marked(settings, key, RowsMark) or (file_mark and file_mark.beside):
+            section[key] = _beside(folder, value)
+
+
 def _beside(folder: Path, value: Any) -> Any:
-    """A list may hold paths or the texts themselves."""
+    """Return a path, or a list of paths, as seen from `folder`. A keyword or a list of texts is returned as it is."""
     if isinstance(value, list) and all(isinstance(item, str) and names_a_file(item) for item in value):
         return [folder / Path(item).expanduser() for item in value]
-    return folder / Path(value).expanduser() if isinstance(value, str) and value not in KEYWORDS else value
+    if isinstance(value, str) and value not in KEYWORDS:
+        return folder / Path(value).expanduser()
+    return value
 
 
 @contextmanager
@@ -314,8 +367,11 @@ def _naming_the_setting(source: str, *place: str) -> Iterator[None]:
         yield
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, InputError):
             raise cause from None
-        key = ".".join(str(part) for part in (*place, *error["loc"]) if "[" not in str(part) and "-" not in str(part))
+        # Pydantic's path also names the members of unions, such as `list[str]` or `constrained-str`.
+        parts = [str(part) for part in (*place, *error["loc"])]
+        key = ".".join(part for part in parts if "[" not in part and "-" not in part)
         problem = "is not a known setting" if error["type"] == "extra_forbidden" else f"is wrong. {error['msg']}"
         raise InputError(f"{source}: {key} {problem}.") from None
