@@ -13,8 +13,9 @@ NEUTRAL = "neutral"
 """The label of stories that carry no emotion. They are shown and measured, but no axis is fitted to them."""
 
 RATINGS = WARRINER
+"""The human valence and arousal of each of the twelve emotions, from 1 to 9."""
 
-# Of the wide set's emotions, from the same source. "loving" and "relieved" go unrated.
+# The ratings of the emotions of `wide_stories`, from the same source. "loving" and "relieved" go unrated.
 WIDE_RATINGS = RATINGS | {
     "afraid": (2.25, 5.12), "amazed": (7.55, 5.95), "amused": (7.05, 4.27), "annoyed": (2.80, 5.29),
     "anxious": (3.80, 6.20), "ashamed": (2.52, 5.65), "cheerful": (8.00, 5.76), "defiant": (4.12, 5.90),
@@ -59,41 +60,54 @@ TOPICS = {
     "snow": "a day of snow",
     "wedding": "a wedding",
 }
+"""The name of each topic, which is also that of its file of stories, and a phrase that describes it."""
 
 
 def stories() -> list[Story]:
+    """Return the stories of the twelve emotions and the neutral ones, topic by topic."""
     return [story for topic in TOPICS for story in read_stories(FOLDER / "stories" / f"{topic}.csv")]
 
 
 @cache
 def wide_stories() -> list[Story]:
-    """72 emotions and a neutral story on each of 12 topics. A topic fixes person, tense and punctuation."""
+    """Return the wide set: 72 emotions and a neutral story on each of 12 topics.
+
+    A topic fixes person, tense and punctuation.
+    """
     return read_stories(FOLDER / "wide")
 
 
 def rows(file_name: str) -> list[dict[str, str]]:
-    """The rows of a bundled table. Write its name out in full, since that is how work is known to depend on it."""
+    """Return the rows of a bundled table.
+
+    Write its name out in full, since that is how stored work is known to depend on it.
+    """
     with (FOLDER / file_name).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 
 def neutral_texts() -> list[str]:
-    plain = [story.text for story in stories() + sentences() + wide_stories() if story.emotion == NEUTRAL]
-    return plain + neutral_prompts()
+    """Return the stories and sentences that are labelled neutral, and then the neutral prompts."""
+    labelled = stories() + sentences() + wide_stories()
+    neutral_stories = [story.text for story in labelled if story.emotion == NEUTRAL]
+    return neutral_stories + neutral_prompts()
 
 
 def sentences() -> list[Story]:
-    """Short texts on the same topics, so that the fitted axes also suit single sentences."""
+    """Return short texts on the same topics, so that the fitted axes also suit single sentences."""
     return read_stories(FOLDER / "sentences.csv")
 
 
 def rated_texts() -> dict[str, tuple[float, float]]:
-    """Headlines, letters, fiction and the like, mostly mild, each with a model's valence and arousal from 1 to 9."""
+    """Return texts with their model-labelled valence and arousal, from 1 to 9.
+
+    They are headlines, letters, fiction and the like, and mostly mild.
+    """
     return {row["text"]: (float(row["valence"]), float(row["arousal"])) for row in rows("rated_texts.csv")}
 
 
 def all_stories() -> tuple[list[Story], dict[str, tuple[float, float]]]:
-    """All that bundled axes learn from."""
+    """Return all that the bundled axes are fitted to: the texts labelled with an emotion, and the rated texts."""
     return stories() + sentences() + wide_stories(), rated_texts()
 
 

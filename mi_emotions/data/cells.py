@@ -8,8 +8,9 @@ from mi_emotions.errors import InputError
 
 BOM = "\ufeff"
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_FORMULA = re.compile(r"[' ]*[=+\-@\t\r]")
+_FORMULA_START = re.compile(r"[' ]*[=+\-@\t\r]")
 _INVISIBLE = re.compile("[\xad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+# A zero-width joiner or non-joiner between two characters that are not ASCII.
 _JOINER = re.compile(r"(?<=[^\x00-\x7f])([\u200c\u200d])(?=[^\x00-\x7f])")
 
 
@@ -18,7 +19,7 @@ class Formula(str):
 
 
 def visible(cell: str) -> str:
-    """Without zero-width characters and direction marks."""
+    """Return the cell without zero-width characters and direction marks."""
     return _INVISIBLE.sub("", cell)
 
 
@@ -27,21 +28,32 @@ def is_empty(cell: str) -> bool:
 
 
 def label(cell: str) -> str:
-    """Labels that look the same must be equal. A joiner inside a Persian word or an emoji changes its look."""
-    shown = "".join(part if at % 2 else visible(part) for at, part in enumerate(_JOINER.split(cell)))
+    """Return the cell as a lower-case label, such that labels that look the same are equal.
+
+    A joiner inside a Persian word or an emoji changes its look, and so is kept.
+    """
+    parts = _JOINER.split(cell)  # the joiners are at the odd positions
+    shown = "".join(part if position % 2 else visible(part) for position, part in enumerate(parts))
     return unicodedata.normalize("NFC", " ".join(shown.lower().split()))
 
 
 def fold(name: str) -> str:
+    """Return the form in which column names are compared, which ignores case, spacing and invisible characters."""
     return unicodedata.normalize("NFKC", " ".join(visible(name).casefold().split()))
 
 
 def tidy_text(cell: str) -> str:
-    """Also for generated texts, so that they read back from a file as they were."""
-    return "" if is_empty(cell) else re.sub(r"\r\n?", "\n", cell.strip())
+    """Return the text stripped and with Unix line ends, or the empty string if nothing in it is visible.
+
+    Generated texts go through this too, so that they read back from a file as they were.
+    """
+    if is_empty(cell):
+        return ""
+    return re.sub(r"\r\n?", "\n", cell.strip())
 
 
 def finite(cell: str, where: str) -> float:
+    """Return the cell as a finite number, which may have a decimal comma. An error names the cell as `where`."""
     plain = visible(cell).strip().replace("−", "-").replace(",", ".")
     if NUMBER.fullmatch(plain) and math.isfinite(float(plain)):
         return float(plain)
@@ -49,13 +61,19 @@ def finite(cell: str, where: str) -> float:
 
 
 def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running the cell. `'=1` gains an apostrophe too, so `from_text` is exact."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula.
+
+    `'=1` gains an apostrophe too, so that `from_text` is an exact inverse.
+    """
     return "'" + cell if _is_formula(cell) else cell
 
 
 def from_text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+    """Remove the apostrophe that `as_text` added."""
+    if cell.startswith("'") and _is_formula(cell[1:]):
+        return cell[1:]
+    return cell
 
 
 def _is_formula(cell: str) -> bool:
-    return bool(_FORMULA.match(cell)) and not NUMBER.fullmatch(cell)
+    return bool(_FORMULA_START.match(cell)) and not NUMBER.fullmatch(cell)

@@ -17,19 +17,28 @@ from mi_emotions.errors import InputError
 MAX_BYTES = 1_000_000_000  # of a file, and of a workbook or Parquet file once unpacked
 MAX_ROW_CHARACTERS = 2_000_000  # keeps a file without line ends out of memory
 MAX_BLANK_ROWS = 2_000_000  # above a sheet's height, since formatting alone can fill a sheet
-HEAD = 100  # lines in which a Markdown table must start
+MARKDOWN_START_LINES = 100  # a Markdown table must start within this many lines
+PARQUET_BATCH_ROWS = 256
+PARQUET_BUFFER_BYTES = 1 << 20
 
 WHOLE_LINES = "\0"  # as a separator it never splits, since `lines` refuses this character
-Rows = Iterator[tuple[int, list[str]]]
+
+NumberedLine = tuple[int, str]
+NumberedRow = tuple[int, list[str]]
+Rows = Iterator[NumberedRow]
+"""The number and the cells of each row of a text file or a sheet."""
 Records = Iterator[tuple[int, Any]]
+"""The number and the value of each item of a format in which every row names its own columns, such as JSON."""
 
 _NOT_DATA = re.compile(r"\ufeff?\s*(```\w*|sep=.?)\s*", re.IGNORECASE)
-_RULE = re.compile(r"(?=.*\|)(?=.*--)[-:| \t]+\s*")
-_ARRAY_START, _ARRAY_NEXT = re.compile(r"\s*(```\w*\s*)?\[\s*"), re.compile(r"\s*(,|\](\s*```)?)\s*")
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*--)[-:| \t]+\s*")
+_ARRAY_START = re.compile(r"\s*(```\w*\s*)?\[\s*")
+_AFTER_ARRAY_ITEM = re.compile(r"\s*(?P<mark>,|\](\s*```)?)\s*")
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[BufferedReader]:
+    """Open a regular file of at most `MAX_BYTES`. A failure to open or to read it becomes an `InputError`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path.name} is over {MAX_BYTES:,} bytes; split it.")
@@ -42,92 +51,137 @@ def opened(path: Path) -> Iterator[BufferedReader]:
 
 
 @contextmanager
-def _text(path: Path) -> Iterator[TextIOWrapper]:
+def _opened_as_text(path: Path) -> Iterator[TextIOWrapper]:
+    """Open a file as UTF-8, UTF-16 or UTF-32, whichever its first four bytes suggest."""
     try:
-        with opened(path) as file, TextIOWrapper(file, json.detect_encoding(file.peek(4)), newline="") as text:
-            yield text
+        with opened(path) as file:
+            encoding = json.detect_encoding(file.peek(4))
+            with TextIOWrapper(file, encoding, newline="") as text:
+                yield text
     except UnicodeError:
         raise InputError(f"{path.name} is not UTF-8 text; save it as UTF-8 (in Excel, 'CSV UTF-8').") from None
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines with their line ends, which matter inside a quoted cell."""
+def lines(path: Path) -> Iterator[NumberedLine]:
+    """Yield the lines, numbered from 1, with their line ends, which matter inside a quoted cell."""
     blanks = 0
-    with _text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    with _opened_as_text(path) as file:
+        bounded_lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+        for number, line in enumerate(bounded_lines, 1):
             if "\0" in line:
                 raise InputError(f"{path.name}, row {number}: a NUL character; remove it, or save the file as UTF-8.")
-            blanks += line.isspace()
+            if line.isspace():
+                blanks += 1
             check_size(path, number, len(line), blanks)
             yield number, line
 
 
 def delimited(path: Path, separator: str, first_line: int = 1, padded: bool = False, width: int = 0) -> Rows:
-    """Rows numbered by the line they start on. `padded` drops the spaces after each separator."""
-    source = (item for item in lines(path) if item[0] >= first_line)
-    again: deque[tuple[int, str]] = deque()
+    """Yield the rows of a CSV-like file, each numbered by the line on which it starts.
 
-    def take() -> tuple[int, str] | None:
-        return again.popleft() if again else next(source, None)
+    A line is simply split, unless it has a quote or the file is padded. Then `csv` parses it, and takes further lines
+    for as long as a quoted cell is open. If that fails in a file that may be unquoted, those lines are put back.
 
-    def continued(taken: list[tuple[int, str]]) -> Iterator[str]:
-        size = len(taken[0][1])
-        yield taken[0][1].lstrip(BOM)
-        for more in iter(take, None):
-            taken.append(more)
-            size += len(more[1])
-            check_size(path, taken[0][0], size, 0)
-            yield more[1]
+    Args:
+        path: The file.
+        separator: The character between cells, or `WHOLE_LINES`.
+        first_line: The number of the first line to read.
+        padded: Whether to drop the spaces after each separator.
+        width: The number of columns, if known. It reveals a stray quote that has joined several rows into one.
+    """
+    unread = ((number, line) for number, line in lines(path) if number >= first_line)
+    put_back: deque[NumberedLine] = deque()
 
-    for number, line in iter(take, None):
-        cells, taken = line.rstrip("\r\n").split(separator), [(number, line)]
+    def next_line() -> NumberedLine | None:
+        return put_back.popleft() if put_back else next(unread, None)
+
+    def feed_parser(taken: list[NumberedLine]) -> Iterator[str]:
+        """Yield the one line in `taken`, and then as many more as the parser asks for, adding each to `taken`."""
+        [(row_number, opening_line)] = taken
+        characters = len(opening_line)
+        yield opening_line.lstrip(BOM)
+        for number, line in iter(next_line, None):
+            taken.append((number, line))
+            characters += len(line)
+            check_size(path, row_number, characters, blanks=0)
+            yield line
+
+    for number, line in iter(next_line, None):
+        cells = line.rstrip("\r\n").split(separator)
         if '"' in line or padded:
+            taken = [(number, line)]
             try:
-                cells = next(csv.reader(continued(taken), delimiter=separator, skipinitialspace=padded, strict=True))
+                cells = next(csv.reader(feed_parser(taken), delimiter=separator, skipinitialspace=padded, strict=True))
             except csv.Error:
-                # Tab-separated and one-column files are often unquoted, so a text may open with dialogue.
-                if separator != "\t" and (separator != WHOLE_LINES or len(taken) > 1 or line.count('"') % 2):
+                if not _may_be_unquoted(line, separator, len(taken)):
                     raise InputError(
                         f"{path.name}, row {number}: a quote is not closed at the end of its cell, or the cell "
                         'is far too long; put the cell in quotes and write each quote inside it as "".'
                     ) from None
-                again.extendleft(reversed(taken[1:]))
+                put_back.extendleft(reversed(taken[1:]))
             else:
-                if len(taken) > 1 and _are_rows([text for _, text in taken], separator, padded, width):
+                if len(taken) > 1 and _look_like_rows([text for _, text in taken], separator, padded, width):
+                    last_number, _ = taken[-1]
                     raise InputError(
-                        f"{path.name}, row {number}: a quote opens here and closes in row {taken[-1][0]}, but each "
+                        f"{path.name}, row {number}: a quote opens here and closes in row {last_number}, but each "
                         "line between looks like a row. If they are rows, put both cells in quotes and write each "
                         'quote inside them as ""; if they are one text, save the table as .xlsx or .jsonl.'
                     )
-                if cells and line.startswith(BOM):  # it tells a joined file's header from a text
+                # Where files were joined, the byte-order mark tells a second header from a text.
+                if cells and line.startswith(BOM):
                     cells[0] = BOM + cells[0]
         yield number, cells
 
 
-def _are_rows(texts: list[str], separator: str, padded: bool, width: int) -> bool:
-    """Whether each line fills the columns by itself. The commas of `Yes, 1,000` part no cells."""
-    border = re.escape(separator) + ("" if padded or separator == "\t" else r'(?!\s|"?\s*$|(?<=\d,)\d{3}\b)')
-    counts = {len(re.findall(border, text)) + 1 for text in texts if text.strip()}
-    return len(counts) == 1 and counts.pop() >= width > 1
+def _may_be_unquoted(line: str, separator: str, lines_taken: int) -> bool:
+    """Return whether the quotes of a line that `csv` has refused may be part of its text.
+
+    Tab-separated and one-column files are often unquoted, so a text may open with dialogue.
+    """
+    if separator == "\t":
+        return True
+    return separator == WHOLE_LINES and lines_taken == 1 and line.count('"') % 2 == 0
+
+
+def _look_like_rows(texts: list[str], separator: str, padded: bool, width: int) -> bool:
+    """Return whether each of these lines fills the `width` columns by itself."""
+    boundary = re.escape(separator)
+    if not padded and separator != "\t":
+        # Punctuation separates no cells: neither comma of `Yes, 1,000` does, nor one that ends the line.
+        boundary += r'(?!\s|"?\s*$|(?<=\d,)\d{3}\b)'
+    cell_counts = {len(re.findall(boundary, text)) + 1 for text in texts if text.strip()}
+    return len(cell_counts) == 1 and cell_counts.pop() >= width > 1
 
 
 def markdown(path: Path) -> Rows:
-    """The rows of a Markdown table, from the line above its rule."""
-    head = pairwise(islice(lines(path), HEAD))
-    start = next((number for (number, _), (_, below) in head if _RULE.fullmatch(below)), None)
-    for number, line in islice(lines(path), start - 1, None) if start else ():
-        if not _RULE.fullmatch(line):
-            inner = re.sub(r"^\||(?<!\\)\|$", "", line.lstrip(BOM).strip())
-            yield number, [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
+    """Yield the rows of a Markdown table, from the line above its rule. A file without a rule has none."""
+    line_pairs = pairwise(islice(lines(path), MARKDOWN_START_LINES))
+    above_rules = (number for (number, _), (_, line_below) in line_pairs if _MARKDOWN_RULE.fullmatch(line_below))
+    header_number = next(above_rules, None)
+    if header_number is None:
+        return
+    for number, line in islice(lines(path), header_number - 1, None):
+        if not _MARKDOWN_RULE.fullmatch(line):
+            yield number, _markdown_cells(line)
 
 
-def filled(rows: Iterable[tuple[int, list[str]]]) -> Rows:
-    """Without empty rows, Excel's `sep=` line, or the fences of a table copied from a chat or a page."""
-    return (row for row in rows if not (is_empty(text := "".join(row[1])) or _NOT_DATA.fullmatch(text)))
+def _markdown_cells(line: str) -> list[str]:
+    """Split a line at each pipe that has no backslash before it."""
+    without_outer_pipes = re.sub(r"^\||(?<!\\)\|$", "", line.lstrip(BOM).strip())
+    cells = re.split(r"(?<!\\)\|", without_outer_pipes)
+    return [cell.strip().replace("\\|", "|") for cell in cells]
+
+
+def filled(rows: Iterable[NumberedRow]) -> Rows:
+    """Skip empty rows, Excel's `sep=` line, and the fences of a table that was copied from a chat or a page."""
+    for number, cells in rows:
+        text = "".join(cells)
+        if not is_empty(text) and not _NOT_DATA.fullmatch(text):
+            yield number, cells
 
 
 class JsonObject(dict[str, Any]):
-    """Remembers repeated keys, of which `json` would silently keep the last."""
+    """A JSON object that remembers repeated keys, of which `json` would silently keep the last."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -141,32 +195,57 @@ _JSON = json.JSONDecoder(object_pairs_hook=JsonObject)
 
 
 def json_records(path: Path) -> Records:
-    """The items of an array, numbered from 1; one object, on any number of lines; or else one object a line."""
-    with _text(path) as file:
+    """Yield the records of a file that holds an array, one object on any number of lines, or one object a line.
+
+    An array is decoded an item at a time, from a buffer that is topped up as it runs low. Its items are numbered from
+    1, and a bare string among them is a record with a `text`.
+    """
+    with _opened_as_text(path) as file:
         buffer = file.read(MAX_ROW_CHARACTERS)
-        if not (gap := _ARRAY_START.match(buffer)):
-            try:
-                whole = _JSON.decode(buffer) if len(buffer) < MAX_ROW_CHARACTERS else None
-            except (ValueError, RecursionError):
-                whole = None
-            yield from [(1, whole)] if isinstance(whole, dict) else _json_lines(path)
+        punctuation = _ARRAY_START.match(buffer)
+        if not punctuation:
+            yield from _json_objects(path, buffer)
             return
-        at = gap.end()
-        for number in () if buffer.startswith("]", at) else count(1):
-            if len(buffer) - at < MAX_ROW_CHARACTERS and (more := file.read(MAX_ROW_CHARACTERS)):
-                buffer, at = (buffer[at:] + more).lstrip(), 0
+        position = punctuation.end()
+        if buffer.startswith("]", position):
+            return
+
+        for number in count(1):
+            if len(buffer) - position < MAX_ROW_CHARACTERS:
+                chunk = file.read(MAX_ROW_CHARACTERS)
+                if chunk:
+                    buffer = (buffer[position:] + chunk).lstrip()
+                    position = 0
             try:
-                item, at = _JSON.raw_decode(buffer, at)
+                item, position = _JSON.raw_decode(buffer, position)
             except (ValueError, RecursionError) as error:
                 raise _not_json(path, number, error) from None
-            if not (gap := _ARRAY_NEXT.match(buffer, at)):
+            punctuation = _AFTER_ARRAY_ITEM.match(buffer, position)
+            if not punctuation:
                 raise _not_json(path, number, "no comma or ] after it")
-            yield number, {"text": item} if isinstance(item, str) else item
-            at = gap.end()
-            if gap[1] != ",":
-                if (buffer[at:] + file.read(MAX_ROW_CHARACTERS)).strip():
+
+            record = {"text": item} if isinstance(item, str) else item
+            yield number, record
+
+            position = punctuation.end()
+            if punctuation["mark"] != ",":
+                after_array = buffer[position:] + file.read(MAX_ROW_CHARACTERS)
+                if after_array.strip():
                     raise _not_json(path, number + 1, "more follows the array")
                 return
+
+
+def _json_objects(path: Path, beginning: str) -> Records:
+    """Yield the records of a file that is no array. Its `beginning` is its first `MAX_ROW_CHARACTERS` characters."""
+    is_whole_file = len(beginning) < MAX_ROW_CHARACTERS
+    try:
+        document = _JSON.decode(beginning) if is_whole_file else None
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, dict):
+        yield 1, document
+    else:
+        yield from _json_lines(path)
 
 
 def _json_lines(path: Path) -> Records:
@@ -185,21 +264,29 @@ def _not_json(path: Path, number: int, cause: object) -> InputError:
 
 
 def parquet(path: Path, max_rows: int) -> Records:
+    """Yield the rows of a Parquet file as records, a batch at a time, if its metadata shows it is not too big."""
     import pyarrow.parquet  # slow to import, and most runs read no Parquet
 
     with opened(path) as file, damaged(f"{path.name} is not a readable Parquet file; save it again."):
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
         if table.metadata.num_rows > max_rows:
             raise InputError(f"{path.name} has over {max_rows:,} rows; use fewer.")
-        if sum(table.metadata.row_group(at).total_byte_size for at in range(table.num_row_groups)) > MAX_BYTES:
+        row_groups = (table.metadata.row_group(index) for index in range(table.num_row_groups))
+        if sum(group.total_byte_size for group in row_groups) > MAX_BYTES:
             raise InputError(f"{path.name} unpacks to over {MAX_BYTES:,} bytes; split it.")
-        batches = table.iter_batches(256, use_threads=False)
-        rows = (row for batch in batches for row in zip(*(c.to_pylist() for c in batch.columns), strict=True))
+
+        batches = table.iter_batches(PARQUET_BATCH_ROWS, use_threads=False)
         names = table.schema_arrow.names
-        yield from enumerate((JsonObject(list(zip(names, row, strict=True))) for row in rows), 1)
+        number = 0
+        for batch in batches:
+            columns = (column.to_pylist() for column in batch.columns)
+            for row in zip(*columns, strict=True):
+                number += 1
+                yield number, JsonObject(list(zip(names, row, strict=True)))
 
 
 def check_size(path: Path, number: int, characters: int, blanks: int) -> None:
+    """Refuse a row with too many `characters`, or a file that has had too many blank rows by now."""
     if characters > MAX_ROW_CHARACTERS:
         raise InputError(f"{path.name}, row {number}: over {MAX_ROW_CHARACTERS:,} characters; shorten it.")
     if blanks > MAX_BLANK_ROWS:
@@ -208,7 +295,7 @@ def check_size(path: Path, number: int, characters: int, blanks: int) -> None:
 
 @contextmanager
 def damaged(message: str) -> Iterator[None]:
-    """openpyxl and pyarrow have no one error type for a damaged file."""
+    """Turn any other error into an `InputError`, since openpyxl and pyarrow have no one type for a damaged file."""
     try:
         yield
     except InputError:

@@ -15,12 +15,29 @@ from mi_emotions.data.sources import Sources
 from mi_emotions.data.sources import expand as expand
 from mi_emotions.errors import InputError
 
-COLUMNS = ("text", "emotion", "topic", "good", "bad", "neutral", "domain", "word", "valence", "arousal")
-COLUMNS += ("conversation", "turn", "role", "messages")
+COLUMNS = (
+    "text",
+    "emotion",
+    "topic",
+    "good",
+    "bad",
+    "neutral",
+    "domain",
+    "word",
+    "valence",
+    "arousal",
+    "conversation",
+    "turn",
+    "role",
+    "messages",
+)
+"""Our names of the columns, each of which `--columns` can map to one of the user's."""
 
 
 @dataclass(frozen=True)
 class Story:
+    """A text that is labelled with an emotion, and optionally with a topic."""
+
     emotion: str
     text: str
     topic: str | None = None
@@ -28,6 +45,8 @@ class Story:
 
 @dataclass(frozen=True)
 class Triple:
+    """A good, a bad and a neutral version of one text, optionally labelled with a domain."""
+
     good: str
     bad: str
     neutral: str
@@ -36,102 +55,134 @@ class Triple:
 
 @dataclass(frozen=True)
 class TextRow:
-    number: int  # the row as errors name it
-    text: str  # empty if only the row's other cells are filled
-    cells: dict[str, str]  # all the user's columns; a trailing unnamed one only where filled
-    file: str = ""  # its name, or its path if two files of the input share a name
+    """A text or a turn of a conversation to score, with the rest of its row."""
 
-    messages: Sequence[Message] = ()  # the conversation of which this is one turn
+    number: int
+    """The number by which errors name the row."""
+    text: str
+    """The text, which is empty if only the row's other cells are filled."""
+    cells: dict[str, str]
+    """All the user's columns. A trailing unnamed one is included only where it is filled."""
+    file: str = ""
+    """The file's name, or its path if two files of the input share a name."""
+
+    messages: Sequence[Message] = ()
+    """The conversation of which this is one turn."""
     turn: int = 0
 
     @property
     def place(self) -> str:
+        """The words by which an error names this row."""
         if self.messages:
             return turn_place(self.file, self.number, self.cells["conversation"], self.turn)
         return f"{self.file}, row {self.number}" if self.file else f"Text {self.number}"
 
 
 def turn_place(file: str, row: int, conversation: object, turn: int) -> str:
-    return (f"{file}, row {row}, conversation" if file else "Conversation") + f" {conversation}, turn {turn}"
+    """Return the words by which an error names a turn. `file` is empty for a conversation in memory."""
+    if file:
+        return f"{file}, row {row}, conversation {conversation}, turn {turn}"
+    return f"Conversation {conversation}, turn {turn}"
 
 
-_STORIES = Schema(("emotion", "text"), ("topic",), max_rows=MAX_HELD_ROWS)
-_TRIPLES = Schema(("good", "bad", "neutral"), ("domain",), max_rows=MAX_HELD_ROWS)
+_STORIES = Schema(required=("emotion", "text"), optional=("topic",), max_rows=MAX_HELD_ROWS)
+_TRIPLES = Schema(required=("good", "bad", "neutral"), optional=("domain",), max_rows=MAX_HELD_ROWS)
 
 
 def read_stories(sources: Sources, columns: Columns = None) -> list[Story]:
+    """Read files with the columns `emotion`, `text` and optionally `topic`. `columns` maps these to other names."""
     return _stories(tables.read_tables(sources, replace(_STORIES, columns=columns)))
 
 
 def read_triples(sources: Sources, columns: Columns = None) -> list[Triple]:
+    """Read files with the columns `good`, `bad`, `neutral` and optionally `domain`, or those that `columns` names."""
     return _triples(tables.read_tables(sources, replace(_TRIPLES, columns=columns)))
 
 
 def stories_from(records: Iterable[Mapping[str, Any]], columns: Columns = None) -> list[Story]:
+    """Return the stories of rows in memory, checked as those of a file are."""
     return _stories(tables.read_records("The list of stories", records, replace(_STORIES, columns=columns)))
 
 
 def triples_from(records: Iterable[Mapping[str, Any]], columns: Columns = None) -> list[Triple]:
+    """Return the triples of rows in memory, checked as those of a file are."""
     return _triples(tables.read_records("The list of triples", records, replace(_TRIPLES, columns=columns)))
 
 
 def iter_texts(sources: Sources, also: Sequence[str] = (), columns: Columns = None) -> Iterator[TextRow]:
     """Stream tables with a `text` column and the `also` columns, or .txt files with one text a line."""
-    for row in tables.read_tables(sources, Schema(("text",), also=also, columns=columns, allow_empty=True)):
+    schema = Schema(required=("text",), also=also, columns=columns, allow_empty=True)
+    for row in tables.read_tables(sources, schema):
         yield TextRow(row.number, tidy_text(row.values["text"]), row.cells, row.file)
 
 
 def number(row: TextRow, column: str) -> float | None:
-    """A cell as a finite number, or None if it is empty."""
-    key = list(row.cells)[find_column(list(row.cells), column, row.place)]
-    cell, where = row.cells[key].strip(), f"{row.place}, column {key!r}"
-    if re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", cell):
-        decimal, whole = cell.replace(",", "."), cell.replace(",", "")
+    """Return a cell as a finite number, or None if it is empty."""
+    header = list(row.cells)
+    key = header[find_column(header, column, row.place)]
+    cell = row.cells[key].strip()
+    where = f"{row.place}, column {key!r}"
+    if re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", cell):  # the comma of 1,000 may mark decimals or thousands
+        decimal = cell.replace(",", ".")
+        whole = cell.replace(",", "")
         raise InputError(f"{where}: {cell!r} is ambiguous; write {decimal} or {whole}.")
     return finite(cell, where) if cell else None
 
 
 def _stories(rows: Iterable[Row]) -> list[Story]:
+    checked_rows = _refuse_near_spellings(rows, "emotion")
     return [
         Story(label(values["emotion"]), tidy_text(values["text"]), topic)
-        for values, topic in _grouped(_spelled_alike(rows, "emotion"), "topic")
+        for values, topic in _with_groups(checked_rows, "topic")
     ]
 
 
 def _triples(rows: Iterable[Row]) -> list[Triple]:
     return [
         Triple(tidy_text(values["good"]), tidy_text(values["bad"]), tidy_text(values["neutral"]), domain)
-        for values, domain in _grouped(rows, "domain")
+        for values, domain in _with_groups(rows, "domain")
     ]
 
 
-def _grouped(rows: Iterable[Row], column: str) -> Iterator[tuple[dict[str, str], str | None]]:
-    """Each row with its optional label. A partly filled column would leave rows outside every group."""
-    first: dict[bool, Row] = {}
-    for row in _spelled_alike(rows, column):
+def _with_groups(rows: Iterable[Row], column: str) -> Iterator[tuple[dict[str, str], str | None]]:
+    """Yield each row's values with its label in an optional column, or with None.
+
+    A partly filled column is refused, since it would leave rows outside every group.
+    """
+    first_filled: Row | None = None
+    first_empty: Row | None = None
+    for row in _refuse_near_spellings(rows, column):
         group = label(row.values.get(column, ""))
-        first.setdefault(bool(group), row)
-        if len(first) == 2:
+        if group and first_filled is None:
+            first_filled = row
+        if not group and first_empty is None:
+            first_empty = row
+        if first_filled is not None and first_empty is not None:
             raise InputError(
-                f"{first[False].place(column)}: the cell is empty or missing but "
-                f"{_seen_from(first[False], first[True])} has one; fill the column in every row or in none."
+                f"{first_empty.place(column)}: the cell is empty or missing but "
+                f"{_seen_from(first_empty, first_filled)} has one; fill the column in every row or in none."
             )
-        yield row.values, group or None
+        yield row.values, (group if group else None)
 
 
-def _spelled_alike(rows: Iterable[Row], column: str) -> Iterator[Row]:
-    """A stray full stop or full-width letters would silently make a group of their own."""
-    first: dict[str, tuple[str, Row]] = {}
+def _refuse_near_spellings(rows: Iterable[Row], column: str) -> Iterator[Row]:
+    """Yield the rows, and refuse a label that is almost an earlier one.
+
+    A stray full stop or full-width letters would silently make a group of their own.
+    """
+    first_seen: dict[str, tuple[str, Row]] = {}
     for row in rows:
         name = label(row.values.get(column, ""))
-        other, at = first.setdefault(unicodedata.normalize("NFKC", visible(name)).rstrip(" .,;"), (name, row))
-        if other != name:
+        simplified = unicodedata.normalize("NFKC", visible(name)).rstrip(" .,;")
+        first_name, first_row = first_seen.setdefault(simplified, (name, row))
+        if first_name != name:
             raise InputError(
-                f"{row.place(column)}: {name!r} is almost {other!r} of {_seen_from(row, at)}; "
+                f"{row.place(column)}: {name!r} is almost {first_name!r} of {_seen_from(row, first_row)}; "
                 "spell both alike, or give them different names."
             )
         yield row
 
 
 def _seen_from(row: Row, other: Row) -> str:
+    """Name the `other` row in an error about `row`. Its file is named only if that is a different one."""
     return f"row {other.number}" if other.file == row.file else f"{other.file}, row {other.number}"
