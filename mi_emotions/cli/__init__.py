@@ -8,6 +8,7 @@ from mi_emotions.cli.app import app
 
 
 def main() -> None:
+    """Run the command that the arguments name."""
     # Importing the libraries makes many objects that last, and searching them for cycles slows the start and the end.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

@@ -17,47 +17,58 @@ from mi_emotions.models.frozen_weights import frozen_weights
 
 if TYPE_CHECKING:
     from mi_emotions.framework.folders import Findings
+    from mi_emotions.framework.records import Record
+    from mi_emotions.framework.results import Result
     from mi_emotions.models.sources import Source
 
 
-def _tell(found: Sequence["Findings"], folder: Path) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        notes = dict.fromkeys(f"Note: {note}" for one in found for note in one.notes)
-        print("", *(line for one in found for line in one.lines), *notes, f"Report: {folder / 'report.html'}", sep="\n")
+def _print_findings(all_findings: Sequence["Findings"], folder: Path) -> None:
+    """Print each result's findings, each distinct note, and the report's path. Only a launch's first process does."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    lines = [line for findings in all_findings for line in findings.lines]
+    notes = dict.fromkeys(f"Note: {note}" for findings in all_findings for note in findings.notes)
+    print("", *lines, *notes, f"Report: {folder / 'report.html'}", sep="\n")
 
 
 def _run(
     study: Study, targets: Sequence[Experiment[Any, Any]], afresh: bool = False, source: "Source | None" = None
-) -> list[Any]:
+) -> list["Result[Any]"]:
+    """Run the experiments, print their findings, and return their results. `afresh` recomputes stored ones."""
     from mi_emotions.framework.folders import Findings
     from mi_emotions.framework.runner import Runner
 
-    with (
-        Runner(study, source) as runner,
-        frozen_weights() if all(one.is_built_in for one in targets) else nullcontext(),
-    ):
-        results = runner.run(targets, afresh)
-    _tell([*map(Findings.of, results)], runner.folder)
+    with Runner(study, source) as runner:
+        # A researcher's own experiment may change the weights.
+        all_built_in = all(target.is_built_in for target in targets)
+        with frozen_weights() if all_built_in else nullcontext():
+            results = runner.run(targets, afresh)
+    _print_findings([Findings.of(result) for result in results], runner.folder)
     return results
 
 
-def _tell_or_run(study: Study, targets: Sequence[Experiment[Any, Any]]) -> None:
+def _print_stored_or_run(study: Study, targets: Sequence[Experiment[Any, Any]]) -> None:
+    """Print the stored findings, which needs no torch, if a run would change nothing. Otherwise run the targets."""
     from mi_emotions.framework.folders import noted_findings
     from mi_emotions.models.sources import locate
 
     source = locate(study.model, study.revision)
-    if noted := noted_findings(study, targets, source.revision):
-        _tell(*noted)
+    stored = noted_findings(study, targets, source.revision)
+    if stored:
+        all_findings, folder = stored
+        _print_findings(all_findings, folder)
     else:
         _run(study, targets, source=source)
 
 
 def _add_command(experiment: Experiment[Any, Any]) -> None:
+    """Register the command that runs an experiment, with its question as the help text."""
+
     def target(study: Study) -> None:
-        _tell_or_run(study, [*experiment.tells, experiment])
+        _print_stored_or_run(study, [*experiment.tells, experiment])
 
     target.__doc__ = experiment.question
-    options = (name if "." in name else f"{experiment.name}.{name}" for name in experiment.options)
+    options = [name if "." in name else f"{experiment.name}.{name}" for name in experiment.options]
     command(*INPUTS, *options, name=experiment.name)(target)
 
 
@@ -69,7 +80,7 @@ for declared in EXPERIMENTS.values():
 @command(*INPUTS, "patching.positions", name="all")
 def everything(study: Study) -> None:
     """Run both studies' experiments in order, and stop at the first failure."""
-    _tell_or_run(study, [EXPERIMENTS[name] for name in study.experiments])
+    _print_stored_or_run(study, [EXPERIMENTS[name] for name in study.experiments])
 
 
 @command(*INPUTS, name="run", before="file")
@@ -77,7 +88,7 @@ def run_own(
     study: Study, file: Annotated[Path, typer.Argument(help="A Python file that declares experiments.")]
 ) -> None:
     """Run your own experiments, with resuming, provenance and a report."""
-    _run(study, [one for one in EXPERIMENTS.values() if one.is_declared_in(file)])
+    _run(study, [experiment for experiment in EXPERIMENTS.values() if experiment.is_declared_in(file)])
 
 
 @command("out", "seed", "columns", "geometry.components", "geometry.rescale_outliers")
@@ -95,22 +106,27 @@ def geometry(
 ) -> None:
     """Test for a circumplex in activations that were captured elsewhere."""
     from mi_emotions.experiments.geometry.activations import read_arrays
-    from mi_emotions.experiments.geometry.run import geometry as find
+    from mi_emotions.experiments.geometry.run import geometry as run_geometry
     from mi_emotions.framework.folders import Findings
     from mi_emotions.framework.reporting import keep
 
     arrays = read_arrays(file)
     if remove_neutral and "neutral" not in arrays:
         raise InputError(f"{file.name} has no array 'neutral' to project out.")
-    arrays |= {"ratings": ratings or None, "neutral": arrays["neutral"] if remove_neutral else None}
-    found = find(
+    arrays |= {
+        "ratings": ratings if ratings else None,
+        "neutral": arrays["neutral"] if remove_neutral else None,
+    }
+    result = run_geometry(
         **arrays,
         **GEOMETRY.of(study).model_dump(),
         columns=study.columns,
         name=file.stem,
         seed=study.seed,
     )
-    _tell([Findings.of(found)], keep(found, study.out, str(file.absolute().with_suffix(""))))
+    findings = Findings.of(result)
+    folder = keep(result, study.out, str(file.absolute().with_suffix("")))
+    _print_findings([findings], folder)
 
 
 @command()
@@ -125,22 +141,34 @@ def rerun(
     from mi_emotions.framework.records import read_record
     from mi_emotions.framework.runner import study_of
 
-    file = file / "result.json" if file.is_dir() else file
-    record = read_record(file)
-    study = study_of(record, file, model=model, out=out, device=device, dtype=dtype)
-    new = _run(study, [EXPERIMENTS[record.experiment]], afresh=True)[0].record
-    if new.figures == record.figures:
+    if file.is_dir():
+        file = file / "result.json"
+    old = read_record(file)
+    study = study_of(old, file, model=model, out=out, device=device, dtype=dtype)
+    [result] = _run(study, [EXPERIMENTS[old.experiment]], afresh=True)
+    new = result.record
+    if new.figures == old.figures:
         print("Every figure is the same as before.")
-    else:
-        then, now = ({"dtype": r.dtype, "device": r.device, **r.versions} for r in (record, new))
-        changes = [f"{name} {then.get(name)} to {value}" for name, value in now.items() if then.get(name) != value]
-        if new.code != record.code:
-            changes.append("the experiment's code")
-        changes += [f"the {name} result" for name, given in record.given.items() if new.given.get(name) != given]
-        print(
-            "Some figures differ from before. What changed: "
-            f"{', '.join(changes) or 'nothing that is recorded, so perhaps the processor'}."
-        )
+        return
+    changes = _recorded_changes(old, new)
+    explanation = ", ".join(changes) if changes else "nothing that is recorded, so perhaps the processor"
+    print(f"Some figures differ from before. What changed: {explanation}.")
+
+
+def _recorded_changes(old: "Record", new: "Record") -> list[str]:
+    """Return a phrase for each difference between two runs in dtype, device, versions, code or the results used."""
+    old_setup = {"dtype": old.dtype, "device": old.device, **old.versions}
+    new_setup = {"dtype": new.dtype, "device": new.device, **new.versions}
+    changes: list[str] = []
+    for name, value in new_setup.items():
+        if old_setup.get(name) != value:
+            changes.append(f"{name} {old_setup.get(name)} to {value}")
+    if new.code != old.code:
+        changes.append("the experiment's code")
+    for name, origin in old.given.items():
+        if new.given.get(name) != origin:
+            changes.append(f"the {name} result")
+    return changes
 
 
 @command(*MODEL)
@@ -151,5 +179,6 @@ def check(study: Study) -> None:
 
     checks = run_checks(Runner(study).model(precise=True), study)
     print(*checks, sep="\n")
-    if failed := [repr(one.name) for one in checks if not one.passed]:
+    failed = [repr(outcome.name) for outcome in checks if not outcome.passed]
+    if failed:
         raise CheckError(f"Check {' and '.join(failed)} failed.")

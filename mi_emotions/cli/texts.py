@@ -2,10 +2,11 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +16,9 @@ from mi_emotions.errors import InputError
 from mi_emotions.framework.study import Study
 from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.tasks import outputs
+
+if TYPE_CHECKING:
+    from mi_emotions.tasks.workbench import Pushes
 
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
 LayerOption = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
@@ -28,7 +32,7 @@ Strength = Annotated[float, typer.Option(help="Multiplies --emotion and --featur
 
 
 def _as_typed(argument: str) -> str:
-    """In an ASCII locale, Python hands over a terminal's UTF-8 as escapes."""
+    """Return an argument as it was typed. In an ASCII locale, Python hands over a terminal's UTF-8 as escapes."""
     try:
         return argument if argument.isprintable() else os.fsencode(argument).decode()
     except UnicodeError:
@@ -55,13 +59,17 @@ def read(
     """Rate the valence and arousal of texts or turns, and name the nearest emotion."""
     from mi_emotions.data.texts import Texts, names_a_file
 
-    given = [Path(one) if names_a_file(one) else _as_typed(one) for one in texts or ()] + [*map(_as_typed, text or ())]
+    items: list[Path | str] = []
+    if texts:
+        items += [Path(argument) if names_a_file(argument) else _as_typed(argument) for argument in texts]
+    if text:
+        items += [_as_typed(argument) for argument in text]
     rated = [name.strip() for name in against.split(",")] if against else []
-    if not any(str(one).strip() for one in given):
+    if not any(str(item).strip() for item in items):
         raise InputError("Give a text or a file to read.")
-    if len(rated) > 2 or (rated and not isinstance(given[0], Path)):
+    if len(rated) > 2 or (rated and not isinstance(items[0], Path)):
         raise InputError("--against takes the names of a file's valence and arousal columns, such as V,A.")
-    source = Texts(given, rated, study.columns)
+    source = Texts(items, rated, study.columns)
     outputs.require_free([(csv, outputs.CSV), (html, outputs.HTML)], [*source.files, *study.files])
 
     from mi_emotions.tasks.scoring import score_texts
@@ -73,19 +81,25 @@ def read(
 
 
 def _prompt(argument: str | None, text: str | None, study: Study) -> str | Conversation:
-    """What `generate` replies to: the `text`, the argument, or what is in the file that the argument names."""
+    """Return what `generate` replies to: the `text`, the argument, or what is in the file that the argument names."""
     from mi_emotions.data.texts import Texts, names_a_file
 
-    if (argument is None) == (text is None):
+    if argument is None and text is not None:
+        return _as_typed(text)
+    if argument is None or text is not None:
         raise InputError("Give one prompt: a text or a file, or a text after --text.")
-    if argument is None or not names_a_file(argument):
-        return _as_typed(argument or text or "")
+    if not names_a_file(argument):
+        return _as_typed(argument)
+
     if not os.path.lexists(os.path.expanduser(argument)):  # noqa: PTH111  (`Path` raises on a long text)
         raise InputError(f"{argument} cannot be read: there is no such file. If it is the prompt, put it after --text.")
-    units = list(islice(Texts(Path(argument), columns=study.columns).units(), 2))
+    source = Texts(Path(argument), columns=study.columns)
+    units = list(islice(source.units(), 2))  # a second one is enough to refuse the file
     if len(units) != 1:
         raise InputError(f"{argument} must hold exactly one conversation or text.")
-    return units[0][-1].messages or units[0][-1].text
+    [rows] = units
+    last_row = rows[-1]
+    return last_row.messages if last_row.messages else last_row.text
 
 
 @command(*AXES_OPTIONS, "features.sae")
@@ -108,7 +122,7 @@ def generate(
     temperature: float = 0.7,
 ) -> None:
     """Stream a steered reply."""
-    asked = _prompt(prompt, text, study)
+    text_or_chat = _prompt(prompt, text, study)
 
     from mi_emotions.tasks.workbench import Workbench
 
@@ -116,15 +130,22 @@ def generate(
         pushes = bench.pushes(valence, arousal, emotion, feature, strength)
         for direction, _ in pushes:
             bench.say_whether_tested(direction, way, where)
-        for steering in [[], pushes] if compare and pushes else [pushes]:
-            pieces = bench.stream(asked, steering, max_tokens, temperature, way=way, where=where)
-            title = ", ".join(
-                f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in steering
-            )
-            print(f"[{title or 'unsteered'}]", file=sys.stdout if compare else sys.stderr, flush=True)
+        steerings = [pushes]
+        if compare and pushes:
+            steerings.insert(0, [])
+        for steering in steerings:
+            pieces = bench.stream(text_or_chat, steering, max_tokens, temperature, way=way, where=where)
+            print(f"[{_title(steering)}]", file=sys.stdout if compare else sys.stderr, flush=True)
             for piece in pieces:
                 print(piece, end="", flush=True)
             print()
+
+
+def _title(pushes: "Pushes") -> str:
+    """Return the heading of a reply, which names each steering direction with its strength and layer."""
+    if not pushes:
+        return "unsteered"
+    return ", ".join(f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in pushes)
 
 
 @command(*AXES_OPTIONS, "features.sae")
@@ -154,7 +175,8 @@ def export(
             bench.say_whether_tested(direction)
         directions = [amount * direction for direction, amount in pushes]
         write(bench.model(), directions, file)
-    print(f"Wrote {', '.join(f'{one.name} at layer {one.layer}' for one in directions)} to {file}")
+    written = ", ".join(f"{direction.name} at layer {direction.layer}" for direction in directions)
+    print(f"Wrote {written} to {file}")
 
 
 @command(*AXES_OPTIONS, "features.sae")
@@ -175,13 +197,28 @@ def explore(
     from mi_emotions.tasks.chatting import ChatSession
     from mi_emotions.tasks.workbench import Workbench
 
-    options = [
-        f"--{name.replace('_', '-')}" + f"={one}" * (one is not True)
-        for name, given in context.params.items()
-        for one in (given if isinstance(given, list | tuple) else [given])
-        if name not in ("port", "layer", "seed") and one not in (None, False)
-    ]
+    options = _options_to_repeat(context.params)
     with Workbench(study, axes, layer, unchecked) as bench:
-        server, address = listen(Actions(ChatSession(bench), options), port)
+        actions = Actions(ChatSession(bench), options)
+        server, address = listen(actions, port)
         print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
         server.serve_forever()
+
+
+def _options_to_repeat(parameters: Mapping[str, Any]) -> list[str]:
+    """Spell out the options of `explore` that choose the same model and results in a `generate` command.
+
+    The page adds the layer and the seed to that command itself.
+    """
+    options: list[str] = []
+    for name, parameter in parameters.items():
+        if name in ("port", "layer", "seed"):
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        values = parameter if isinstance(parameter, list | tuple) else [parameter]
+        for value in values:
+            if value is True:
+                options.append(flag)
+            elif value not in (None, False):
+                options.append(f"{flag}={value}")
+    return options

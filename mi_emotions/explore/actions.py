@@ -1,4 +1,7 @@
-"""What the page can ask for. Each action takes a tab's view, and yields the events to send back."""
+"""What the page can ask for. Each action takes a tab's view, and yields the events to send back.
+
+A part is the axes, the probes or the SAE's features. A push is a steering direction with its strength.
+"""
 
 import base64
 import tempfile
@@ -9,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from queue import SimpleQueue
 from threading import main_thread
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mi_emotions import progress
 from mi_emotions.data.texts import Texts
@@ -17,39 +20,47 @@ from mi_emotions.errors import InputError
 from mi_emotions.explore.view import Steer, TabState, as_command, as_python
 from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
-from mi_emotions.tasks.chatting import ChatSession, Thread
+from mi_emotions.tasks.chatting import ChatSession, Thread, Turn
 from mi_emotions.tasks.exporting import export
 from mi_emotions.tasks.reading import TextRater
 from mi_emotions.tasks.workbench import Pushes
 
-Events = Iterator[dict[str, Any]]
-MAX_TABS, MAX_OPENED = 4, 200
-"""How many tabs' keys and values are kept, and how many of a file's conversations are offered."""
+if TYPE_CHECKING:
+    from mi_emotions.methods.axes import Axes
+    from mi_emotions.models.directions import Direction
+
+Event = dict[str, Any]
+Events = Iterator[Event]
+
+MAX_TABS = 4
+"""The number of tabs whose KV caches are kept."""
+MAX_OPENED = 200
+"""The number of a file's conversations that are offered."""
 NAMES = ("about", "compute", "ranges", "toward", "reply", "read", "prepare", "open", "direction", "repeat")
+"""The methods of `Actions` that the page may call."""
 
 
 class Actions:
+    """The answers to the page's requests.
+
+    Args:
+        session: The loaded model, with its stored results.
+        options: The options of the command line that chose the model and its results.
+    """
+
     def __init__(self, session: ChatSession, options: Sequence[str] = ()) -> None:
-        """`options` are those of the command line that chose the model and its results."""
         self.session = session
         self.bench = session.bench
         self.options = options
         self._threads: OrderedDict[str, Thread] = OrderedDict()
 
     def about(self, view: TabState) -> Events:
-        bench, about = self.bench, dict[str, Any](axes=None, probes=[], emotions=[], features=0)
+        """Describe the model and the parts that are at hand, and name those that are missing."""
+        bench = self.bench
+        about: Event = {"axes": None, "probes": [], "emotions": [], "features": 0}
         if "axes" in self.session.at_hand:
             axes = bench.axes
-            tokens = bench.plane.all_axes["tokens"]
-            points = axes.ratings(axes.centre + axes.vectors).tolist()
-            about["axes"] = {
-                "labels": axes.labels,
-                "unit": axes.unit,
-                "points": dict(zip(axes.emotions, points, strict=True)),
-                "held_out_r": axes.held_out_r,
-                "withheld": TextRater(bench.model(), axes, unchecked=bench.unchecked).withheld(),
-                "colours": [label for label in tokens.labels if bench.unchecked or label not in tokens.failures],
-            }
+            about["axes"] = self._describe_axes(axes)
             about["emotions"] = list(axes.emotions)
         if "probes" in self.session.at_hand:
             table = bench.probes.emotions
@@ -64,57 +75,86 @@ class Actions:
             "missing": [name for name in self.session.parts if name not in self.session.at_hand],
         }
 
+    def _describe_axes(self, axes: "Axes") -> dict[str, Any]:
+        """Return what the page needs to draw the plane, and to know which axes may rate turns and colour tokens."""
+        bench = self.bench
+        token_axes = bench.plane.all_axes["tokens"]
+        points = axes.ratings(axes.centre + axes.vectors).tolist()
+        return {
+            "labels": axes.labels,
+            "unit": axes.unit,
+            "points": dict(zip(axes.emotions, points, strict=True)),
+            "held_out_r": axes.held_out_r,
+            "withheld": TextRater(bench.model(), axes, unchecked=bench.unchecked).withheld(),
+            "colours": [label for label in token_axes.labels if bench.unchecked or label not in token_axes.failures],
+        }
+
     def compute(self, view: TabState) -> Events:
-        """A missing part, or the fluent range of one of the controls."""
+        """Compute a missing part, or the fluent range of one of the sliders, and report the progress."""
         if view.name in self.session.parts:
             yield from _with_progress(lambda: self.session.compute(view.name))
-        elif direction := self._controls(view).get(view.name):
-            yield from _with_progress(lambda: self.session.fluent_range(direction, measure=True))
-        else:
+            return
+        direction = self._slider_directions(view).get(view.name)
+        if direction is None:
             raise InputError(f"There is nothing named {view.name!r} to compute.")
+        yield from _with_progress(lambda: self.session.fluent_range(direction, measure=True))
 
     def ranges(self, view: TabState) -> Events:
-        yield {name: self.session.fluent_range(direction) for name, direction in self._controls(view).items()}
+        """Give the strengths between which each slider keeps the model fluent, or None where they are not known."""
+        directions = self._slider_directions(view)
+        yield {name: self.session.fluent_range(direction) for name, direction in directions.items()}
 
     def toward(self, view: TabState) -> Events:
+        """Give each axis's strength for steering toward a point of the plane. An axis without a slider gets 0."""
         self._require("axes")
-        bench = self.bench
-        strengths = [
-            bench.steering_axes(label).toward(*view.point)[at] if label in self.session.steerable else 0
-            for at, label in enumerate(bench.axes.labels)
-        ]
+        strengths: list[float] = []
+        for index, label in enumerate(self.bench.axes.labels):
+            if label in self.session.steerable:
+                strengths.append(self.bench.steering_axes(label).toward(*view.point)[index])
+            else:
+                strengths.append(0)
         yield {"strengths": strengths}
 
     def reply(self, view: TabState) -> Events:
-        pushes, columns, messages = self._pushes(view.steer), self._columns(view), view.conversation
-        rows = [[], pushes] if view.compare and pushes else [pushes]
+        """Stream the reply, and an unsteered one to compare if asked: first their titles, then an event a token."""
+        pushes = self._pushes(view.steer)
+        columns = self._columns(view)
+        messages = view.conversation
+        steerings = [pushes]
+        if view.compare and pushes:
+            steerings.insert(0, [])
         yield {
             "names": columns.titles,
-            "titles": [_title(row) for row in rows],
+            "titles": [_title(steering) for steering in steerings],
         }
         for step in self.session.replies(
-            messages, rows, columns, self._thread(view).kv_cache, view.max_tokens, view.temperature, view.seed
+            messages, steerings, columns, self._thread(view).kv_cache, view.max_tokens, view.temperature, view.seed
         ):
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
     def read(self, view: TabState) -> Events:
-        yield from [{}, {}]  # a request that was given up while it waited ends at these writes
-        columns, messages = self._columns(view), view.conversation
-        turns = [
-            {"reading": turn.reading and turn.reading._asdict(), "tokens": turn.tokens, "values": _rounded(turn.values)}
-            for turn in self.session.turns(messages, columns, self._thread(view))
-        ]
+        """Give each turn's rating, its tokens and their values, with no steering on."""
+        # A request that was given up while it waited ends at these two writes.
+        yield {}
+        yield {}
+        columns = self._columns(view)
+        messages = view.conversation
+        turns = [_describe_turn(turn) for turn in self.session.turns(messages, columns, self._thread(view))]
         yield {"names": columns.titles, "turns": turns}
 
     def prepare(self, view: TabState) -> Events:
+        """Prefill the tab's KV cache with the conversation so far, so that the next reply starts sooner."""
         self.session.prepare(view.conversation, self._thread(view).kv_cache)
         yield {}
 
     def open(self, view: TabState) -> Events:
+        """Give the first conversations of an uploaded file."""
         with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, f"transcript{Path(view.name).suffix[:10]}")
+            ending = Path(view.name).suffix[:10]  # of the name that the page sent, only a short ending is used
+            path = Path(scratch, f"transcript{ending}")
             path.write_bytes(base64.b64decode(view.data))
-            if not (texts := Texts(path, columns=self.bench.study.columns)).is_chat:
+            texts = Texts(path, columns=self.bench.study.columns)
+            if not texts.is_chat:
                 raise InputError(
                     "This holds no conversation. Give JSON with messages, or a table with role and content columns."
                 )
@@ -122,15 +162,19 @@ class Actions:
         yield {"chats": [[message._asdict() for message in chat] for chat in chats]}
 
     def direction(self, view: TabState) -> Events:
-        if not (pushes := self._pushes(view.steer)):
+        """Give the current steering as a file in Base64, in the format that the ending of `view.name` names."""
+        pushes = self._pushes(view.steer)
+        if not pushes:
             raise InputError("Nothing is being steered, so there is no direction to save.")
         with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, f"direction{Path(view.name).suffix[:12]}")
+            ending = Path(view.name).suffix[: len(".safetensors")]
+            path = Path(scratch, f"direction{ending}")
             export(self.bench.model(), [amount * direction for direction, amount in pushes], path)
             data = path.read_bytes()
         yield {"data": base64.b64encode(data).decode()}
 
     def repeat(self, view: TabState) -> Events:
+        """Give a shell command and a Python script that each repeat the reply to the user's last message."""
         if not view.asked:
             raise InputError("There is no message to repeat yet.")
         layers = sorted({direction.layer for direction, _ in self._pushes(view.steer)})
@@ -145,29 +189,38 @@ class Actions:
             raise InputError(f"The {part} are not stored yet: compute them first.")
 
     def _pushes(self, steer: Steer) -> Pushes:
-        is_probe = bool(steer.emotion) and not self.bench.is_of_the_axes(str(steer.emotion))
-        needs = {
-            "axes": steer.valence or steer.arousal or (steer.emotion and not is_probe),
-            "probes": is_probe,
-            "features": steer.feature is not None,
-        }
-        for part in filter(needs.get, needs):
-            self._require(part)
-        return [push for push in self.bench.pushes(**steer.model_dump()) if push[1]]
+        """Return the directions whose strength is not zero. Steering that needs a missing part is refused."""
+        uses_probe = bool(steer.emotion) and not self.bench.is_of_the_axes(str(steer.emotion))
+        if steer.valence or steer.arousal or (steer.emotion and not uses_probe):
+            self._require("axes")
+        if uses_probe:
+            self._require("probes")
+        if steer.feature is not None:
+            self._require("features")
+        pushes = self.bench.pushes(**steer.model_dump())
+        return [(direction, amount) for direction, amount in pushes if amount]
 
-    def _controls(self, view: TabState) -> dict[str, Any]:
-        """The direction of each slider."""
+    def _slider_directions(self, view: TabState) -> dict[str, "Direction"]:
+        """Return the direction of each slider that has one. That of `strength` is the emotion, or else the feature."""
         labels = self.session.steerable if "axes" in self.session.at_hand else ()
-        steers = {axis: Steer.model_validate({axis: 1}) for axis in labels}
-        steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
-        return {name: pushes[0][0] for name, steer in steers.items() if (pushes := self._pushes(steer))}
+        unit_steers = {label: Steer.model_validate({label: 1}) for label in labels}
+        unit_steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
+        directions: dict[str, Direction] = {}
+        for name, steer in unit_steers.items():
+            pushes = self._pushes(steer)
+            if pushes:
+                direction, _ = pushes[0]
+                directions[name] = direction
+        return directions
 
     def _columns(self, view: TabState) -> TokenColumns:
+        """Return the values to read from each token, with the SAE feature that the tab is coloured by, if any."""
         if view.coloured_feature is not None:
             self._require("features")
         return self.session.columns(view.coloured_feature)
 
     def _thread(self, view: TabState) -> Thread:
+        """Return what is cached of the tab's conversation. Past `MAX_TABS`, the least recently used is dropped."""
         self._threads[view.tab] = self._threads.pop(view.tab, Thread())
         if len(self._threads) > MAX_TABS:
             self._threads.popitem(last=False)
@@ -175,34 +228,46 @@ class Actions:
 
 
 def _title(pushes: Pushes) -> str:
-    return "steered by " + ", ".join(f"{one.name} {amount:+g}" for one, amount in pushes) if pushes else "unsteered"
+    if not pushes:
+        return "unsteered"
+    return "steered by " + ", ".join(f"{direction.name} {amount:+g}" for direction, amount in pushes)
+
+
+def _describe_turn(turn: Turn) -> dict[str, Any]:
+    reading = None if turn.reading is None else turn.reading._asdict()
+    return {"reading": reading, "tokens": turn.tokens, "values": _rounded(turn.values)}
 
 
 def _rounded(rows: list[list[float]]) -> list[list[float]]:
-    return [[round(x, 2) for x in row] for row in rows]
+    return [[round(value, 2) for value in row] for row in rows]
 
 
 def _with_progress(work: Callable[[], object]) -> Events:
-    """If the tab closes or the server ends, the work stops at its next step. What it finished stays in the store."""
-    told, is_wanted, weights = SimpleQueue[dict[str, Any] | None](), True, weight_cache()
+    """Do the work in another thread, and yield an event for each step of progress that it reports.
 
-    def tell(label: str, done: int, total: int) -> None:
+    If the tab closes or the server ends, the work stops at its next step. What it finished stays in the store.
+    """
+    events: SimpleQueue[Event | None] = SimpleQueue()  # None marks the end
+    is_wanted = True
+    weights = weight_cache()
+
+    def on_progress(label: str, done: int, total: int) -> None:
         if not (is_wanted and main_thread().is_alive()):
             raise InterruptedError
-        told.put({"label": label, "done": done, "total": total})
+        events.put({"label": label, "done": done, "total": total})
 
     def run() -> None:
-        progress.LISTENER.set(tell)
+        progress.LISTENER.set(on_progress)
         try:
             with frozen_weights(weights):
                 work()
         finally:
-            told.put(None)
+            events.put(None)
 
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run)
+        future = pool.submit(run)
         try:
-            yield from iter(told.get, None)
+            yield from iter(events.get, None)
         finally:
             is_wanted = False
-        running.result()
+        future.result()  # which raises any error of the work

@@ -12,7 +12,7 @@ from mi_emotions.data.conversations import Message, messages_of
 
 
 class Steer(BaseModel):
-    """The options of `generate`, by their names."""
+    """The steering options of `generate`, under the same names."""
 
     valence: FiniteFloat = 0
     arousal: FiniteFloat = 0
@@ -22,6 +22,8 @@ class Steer(BaseModel):
 
 
 class TabState(BaseModel):
+    """The body of a request: a tab's conversation and controls, and whatever its action needs."""
+
     tab: str = Field(default="", max_length=64)
     messages: list[Any] = []
     steer: Steer = Steer()
@@ -31,10 +33,11 @@ class TabState(BaseModel):
     temperature: FiniteFloat = Field(default=0.7, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**31)
     name: str = ""
-    """Of the file, part or control that the request is about."""
+    """The name of the file, part or control that the request is about."""
     data: str = ""
-    """A file, in Base64."""
+    """The content of an uploaded file, in Base64."""
     point: tuple[FiniteFloat, FiniteFloat] = (0, 0)
+    """The point of the plane to steer toward."""
 
     @property
     def conversation(self) -> list[Message]:
@@ -42,32 +45,48 @@ class TabState(BaseModel):
 
     @property
     def asked(self) -> list[dict[str, str]]:
-        """Up to the user's last message."""
+        """The messages up to and including the user's last one."""
         messages = self.conversation
-        last = max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
-        return [message._asdict() for message in messages[: last + 1]]
+        user_turns = [turn for turn, message in enumerate(messages) if message.role == "user"]
+        if not user_turns:
+            return []
+        return [message._asdict() for message in messages[: user_turns[-1] + 1]]
 
 
 def as_command(view: TabState, options: Sequence[str], layer: int | None) -> str:
-    """`options` are those that chose the model and its results."""
-    given = view.steer.model_dump(exclude_defaults=True) | view.model_dump(
-        include={"max_tokens", "temperature", "seed"}
-    )
-    given |= {} if layer is None else {"layer": layer}
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()] + ["--compare"] * view.compare
-    asked = shlex.quote(json.dumps({"messages": view.asked}, ensure_ascii=False))
-    generate = shlex.join(["mi-emotions", "generate", "explore-prompt.jsonl", *options, *words])
-    return f"printf '%s\\n' {asked} > explore-prompt.jsonl\n{generate}\n"
+    """Return shell commands that write the conversation to a file, and have `generate` reply to it as the page does.
+
+    `options` are those that chose the model and its results.
+    """
+    settings = view.steer.model_dump(exclude_defaults=True)
+    settings |= view.model_dump(include={"max_tokens", "temperature", "seed"})
+    if layer is not None:
+        settings["layer"] = layer
+    page_options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    if view.compare:
+        page_options.append("--compare")
+
+    quoted_chat = shlex.quote(json.dumps({"messages": view.asked}, ensure_ascii=False))
+    generate = shlex.join(["mi-emotions", "generate", "explore-prompt.jsonl", *options, *page_options])
+    return f"printf '%s\\n' {quoted_chat} > explore-prompt.jsonl\n{generate}\n"
 
 
 def as_python(view: TabState, loading: dict[str, str], layers: Sequence[int]) -> str:
-    """`layers` are those of the direction that the page saves."""
-    steers = ", ".join(f'model.steer(me.Direction.load("direction.safetensors", {layer}), 1)' for layer in layers)
-    call = f"print(model.generate([chat], {view.max_tokens}, temperature={view.temperature}, seed={view.seed})[0])"
+    """Return a script that replies to the conversation as the page does.
+
+    `loading` holds the arguments of `me.load`, and `layers` are those of the direction that the page saves.
+    """
+    load_arguments = ", ".join(f"{name}={value!r}" for name, value in loading.items())
     lines = [
         "import mi_emotions as me\n",
-        f"model = me.load({', '.join(f'{name}={value!r}' for name, value in loading.items())})",
+        f"model = me.load({load_arguments})",
         f"chat = {pformat(view.asked, width=100, sort_dicts=False)}",
-        f"with {steers}:  # from Save direction\n    {call}" if layers else call,
     ]
+    call = f"print(model.generate([chat], {view.max_tokens}, temperature={view.temperature}, seed={view.seed})[0])"
+    if layers:
+        steers = ", ".join(f'model.steer(me.Direction.load("direction.safetensors", {layer}), 1)' for layer in layers)
+        lines.append(f"with {steers}:  # from Save direction")
+        lines.append(f"    {call}")
+    else:
+        lines.append(call)
     return "\n".join(lines) + "\n"
