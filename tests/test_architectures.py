@@ -31,6 +31,7 @@ def run(name, folder):
     except me.InputError as error:
         return {"path": "refused", "why": str(error).partition(": ")[2].rstrip(".")}
     network, tokenizer = architecture.model(), architecture.tokenizer()
+    network.set_attn_implementation("eager")  # Some releases' other attention ignores Gemma 2's cap on its scores.
     assert (model.n_layers, model.d_model) == (model.lens.cfg.n_layers, model.lens.cfg.d_model)
     prompts = model.prompts([*TEXTS, CHAT])
     ending = tokenizer.encode(architecture.answer_begins.lstrip(), add_special_tokens=False)[1:]

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from conftest import cli, short_stories
 from hub import Hub
+from typer.testing import CliRunner
 
 import mi_emotions as me
 from mi_emotions.data import builtin
@@ -169,28 +170,13 @@ def test_generate_streams_what_the_library_gives(stored, finished, folders, stud
         model.steer(me.TrainedSae.load(finished / "sae").feature(3), 2),
     ):
         steered = "".join(model.stream("Hi.", 6, 0.7))
-    said = cli(
-        "generate",
-        "Hi.",
-        "--valence",
-        -90,
-        "--emotion",
-        "calm",
-        "--feature",
-        3,
-        "--strength",
-        2,
-        "--max-tokens",
-        6,
-        "--compare",
-        "--unchecked",
-        "--layer",
-        axes.site.layer,
-        "--study",
-        study_file,
-        *stored,
-    )
-    assert plain != steered and f"[unsteered]\n{plain}\n" in said and said.endswith(f"]\n{steered}\n")
+    steering = "--valence", -90, "--emotion", "calm", "--feature", 3, "--strength", 2, "--layer", axes.site.layer
+    words = "generate", "Hi.", *steering, "--max-tokens", 6, "--compare", "--unchecked", "--study", study_file, *stored
+    # Only standard output counts: on standard error, the loading bar's last newline may be flushed after the reply.
+    printed = CliRunner().invoke(app, [str(word) for word in words]).stdout
+    title = f"valence -90 at layer {axes.site.layer}, calm +2 at layer {axes.site.layer}, feature 3 +2 at layer 2"
+    assert plain != steered
+    assert printed == f"[unsteered]\n{plain}\n[{title}]\n{steered}\n"
 
 
 def test_compare(stored, finished):
