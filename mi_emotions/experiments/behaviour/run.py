@@ -1,6 +1,6 @@
 """Put each task's items to the model under each steered emotion."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -18,11 +18,24 @@ from mi_emotions.framework.settings import with_keywords
 from mi_emotions.framework.study import Study
 from mi_emotions.methods import effects, statistics
 from mi_emotions.methods.trials import SEEDS_APART, ChoiceRunner, Intervention, Trial
+from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.store import Store
 
 MIN_AGREEMENT = 0.5
-"""A model that mostly follows the order of the options has no choices to change."""
+"""A verdict needs the same choice in both orders of the options on this share of items. A model that mostly follows
+the order has no choices to change."""
+
+
+@dataclass(frozen=True, eq=False)
+class _TaskResult:
+    """One task's part of the result."""
+
+    numbers: TaskNumbers
+    verdicts: dict[str, Verdict]
+    curves: list[pd.DataFrame]
+    """The dose-response curve of each steered emotion."""
+    choices: pd.DataFrame
 
 
 @with_keywords(BehaviourSettings)
@@ -51,73 +64,107 @@ def behaviour(
 
 
 def prepare(runner: Runner) -> None:
+    """Refuse an emotion that will have no probe, before the long steps."""
     study = probed(runner.study)
-    if unknown := set(BEHAVIOUR.of(study).steered) - set(study.emotion_names()):
+    unknown = set(BEHAVIOUR.of(study).steered) - set(study.emotion_names())
+    if unknown:
         raise InputError(f"There will be no probe for {min(unknown)!r}. Name the emotions to steer with --steered.")
 
 
 def run(job: Job[BehaviourSettings]) -> Behaviour:
-    probes, settings = job.needed(PROBES), job.settings
-    bare = {
-        name: Intervention(probes.shown(name), probes.emotion(name), {"unit": "norm"})
-        for name in dict.fromkeys(settings.steered)
-    }
-    quiz, tasks, verdicts, tables, curves = _trial_runner(job, items.quiz()), {}, {}, [], []
-    for task in dict.fromkeys(settings.tasks):
-        given = items.items(task)
-        trial_runner, pushes = (
-            _trial_runner(job, given),
-            {name: replace(push, ask=given.ask) for name, push in bare.items()},
-        )
-        tuning, reported = effects.split(trial_runner.prompts)
-        ranges = effects.fluent_ranges(trial_runner, list(pushes.values()), tuning, settings.strengths)[1]
-        (table, ranges), found = effects.dose_response(trial_runner, ranges, reported), {}
-        baseline = table.loc[table["condition"] == "baseline"].drop_duplicates("seed")
-        agreement = float((baseline["choice"].abs() > baseline["first_option_bias"].abs()).mean())
-        for name, push in pushes.items():
-            own, ends = table[table["axis"] == push.name], ranges[push].ends
-            found[push.name] = Steered(**dict(effects.follow(own, "choice", *ends, 1)), quiz=_quiz(quiz, push, ends))
-            claim = f"Steering {push.name} changes the odds of {given.doing}"
-            blind = f"It chooses alike in both orders on {agreement:.0%} of items, which leaves few choices to change."
-            verdicts[f"{task}_{name}"] = effects.verdict(claim, found[push.name]).requiring(
-                agreement >= MIN_AGREEMENT, blind
-            )
-            curves.append(effects.means(own, "choice").assign(task=task))
-        tasks[task] = TaskNumbers(
-            baseline=statistics.mean(baseline["choice"].to_numpy()), order_agreement=agreement, effects=found
-        )
-        tables.append(table.assign(task=task).drop(columns=["tokens", "repetition"]))
-    numbers, activities = BehaviourNumbers(layer=probes.numbers.layer, tasks=tasks), None
+    """Run each task under each steered emotion, and test whether the probes predict the model's preferences."""
+    probes = job.needed(PROBES)
+    interventions = _interventions(probes, job.settings.steered)
+    quiz_runner = _trial_runner(job, items.quiz())
+    tasks = {task: _run_task(job, task, interventions, quiz_runner) for task in dict.fromkeys(job.settings.tasks)}
+
+    numbers = BehaviourNumbers(layer=probes.numbers.layer, tasks={task: tasks[task].numbers for task in tasks})
+    verdicts: dict[str, Verdict] = {}
+    activities = None
     if "preference" in tasks:
-        predicted, verdict, activities = preferences.measure(job, probes)
-        numbers, verdicts = numbers.model_copy(update={"preferences": predicted}), {"predicts": verdict} | verdicts
+        preference_numbers, verdicts["predicts"], activities = preferences.measure(job, probes)
+        numbers = numbers.model_copy(update={"preferences": preference_numbers})
+    for result in tasks.values():
+        verdicts |= result.verdicts
+
     return Behaviour(
         job.record(numbers, verdicts),
-        pd.concat(curves, ignore_index=True),
-        pd.concat(tables, ignore_index=True),
-        activities,
+        dose=pd.concat([curve for result in tasks.values() for curve in result.curves], ignore_index=True),
+        choices=pd.concat([result.choices for result in tasks.values()], ignore_index=True),
+        activities=activities,
     )
 
 
-def _trial_runner(job: Job[BehaviourSettings], given: items.Items) -> ChoiceRunner:
-    first = job.study.seed * SEEDS_APART
-    return ChoiceRunner(
-        job.model, job.store, dict(enumerate(given.prompts, first)), dict(enumerate(given.options, first))
+def _interventions(probes: Probes, emotions: list[str]) -> dict[str, Intervention]:
+    """Return an intervention along each emotion's probe, with strength as a share of the residual stream's norm."""
+    return {
+        emotion: Intervention(probes.shown(emotion), probes.emotion(emotion), {"unit": "norm"})
+        for emotion in dict.fromkeys(emotions)
+    }
+
+
+def _trial_runner(job: Job[BehaviourSettings], task_items: items.Items) -> ChoiceRunner:
+    """Return a runner of these items, each keyed by a seed of its own."""
+    first_seed = job.study.seed * SEEDS_APART
+    prompts = dict(enumerate(task_items.prompts, first_seed))
+    options = dict(enumerate(task_items.options, first_seed))
+    return ChoiceRunner(job.model, job.store, prompts, options)
+
+
+def _run_task(
+    job: Job[BehaviourSettings], task: str, interventions: dict[str, Intervention], quiz_runner: ChoiceRunner
+) -> _TaskResult:
+    """Find each emotion's fluent range on a task's tuning items, and measure its dose-response on the other items."""
+    task_items = items.items(task)
+    trial_runner = _trial_runner(job, task_items)
+    # The task's own requests are the positive control of every intervention.
+    with_requests = {emotion: replace(plain, ask=task_items.ask) for emotion, plain in interventions.items()}
+
+    tuning, reported = effects.split(trial_runner.prompts)
+    _, ranges = effects.fluent_ranges(trial_runner, list(with_requests.values()), tuning, job.settings.strengths)
+    trials, ranges = effects.dose_response(trial_runner, ranges, reported)
+
+    baseline = trials.loc[trials["condition"] == "baseline"].drop_duplicates("seed")
+    is_alike_in_both_orders = baseline["choice"].abs() > baseline["first_option_bias"].abs()
+    order_agreement = float(is_alike_in_both_orders.mean())
+
+    steered: dict[str, Steered] = {}
+    verdicts: dict[str, Verdict] = {}
+    curves: list[pd.DataFrame] = []
+    for emotion, intervention in with_requests.items():
+        rows = trials.loc[trials["axis"] == intervention.name]
+        low, high = ranges[intervention].ends
+        response = effects.follow(rows, "choice", low, high, share_of_norm=1)
+        quiz = [_quiz_accuracy(quiz_runner, intervention, strength) for strength in (low, 0, high)]
+        effect = Steered(**dict(response), quiz=quiz)
+        steered[intervention.name] = effect
+        verdicts[f"{task}_{emotion}"] = _verdict(intervention.name, task_items.doing, effect, order_agreement)
+        curves.append(effects.means(rows, "choice").assign(task=task))
+
+    numbers = TaskNumbers(
+        baseline=statistics.mean(baseline["choice"].to_numpy()),
+        order_agreement=order_agreement,
+        effects=steered,
     )
+    choices = trials.assign(task=task).drop(columns=["tokens", "repetition"])
+    return _TaskResult(numbers, verdicts, curves, choices)
 
 
-def _quiz(trial_runner: ChoiceRunner, push: Intervention, ends: tuple[float, float]) -> list[float]:
-    """Each strength runs alone, so that the store can give it again to the next task."""
+def _quiz_accuracy(quiz_runner: ChoiceRunner, intervention: Intervention, strength: float) -> float:
+    """Return the share of the quiz that the model answers rightly when it is steered at this strength.
 
-    def right(strength: float) -> float:
-        edits = trial_runner.edits(push, strength) if strength else ()
-        return float(
-            (
-                trial_runner.run([Trial("", "quiz", strength, seed, edits) for seed in trial_runner.prompts], "")[
-                    "choice"
-                ].to_numpy()
-                > 0
-            ).mean()
-        )
+    Each strength runs alone, so that the store can give it again to the next task.
+    """
+    edits = quiz_runner.edits(intervention, strength) if strength else ()
+    trials = [Trial("", "quiz", strength, seed, edits) for seed in quiz_runner.prompts]
+    log_odds = quiz_runner.run(trials, "")["choice"].to_numpy()
+    return float((log_odds > 0).mean())
 
-    return [right(strength) for strength in (ends[0], 0, ends[1])]
+
+def _verdict(emotion: str, doing: str, effect: Steered, order_agreement: float) -> Verdict:
+    """Decide whether steering an emotion changes a behaviour, unless the order of the options rules the choices."""
+    verdict = effects.verdict(f"Steering {emotion} changes the odds of {doing}", effect)
+    return verdict.requiring(
+        order_agreement >= MIN_AGREEMENT,
+        f"It chooses alike in both orders on {order_agreement:.0%} of items, which leaves few choices to change.",
+    )

@@ -24,7 +24,7 @@ class FeaturesSettings(Settings):
 
 
 def _skipped(study: Study) -> list[str]:
-    """No SAE is trained where one is named."""
+    """Return the needed experiments that can be skipped: no SAE is trained where one is named."""
     return [SAE.name] if FEATURES.of(study).sae else []
 
 

@@ -32,5 +32,7 @@ PROBES: Experiment[ProbesSettings, "Probes"] = Experiment(
 
 
 def probed(study: Study) -> Study:
-    """The study as the probes take it: for them, the bundled stories are the wide set."""
-    return study.model_copy(update={"stories": "wide"}) if study.stories == "bundled" else study
+    """Return the `Study` as the probes take it: for them, the bundled stories are the wide set."""
+    if study.stories == "bundled":
+        return study.model_copy(update={"stories": "wide"})
+    return study

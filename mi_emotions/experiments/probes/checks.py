@@ -11,30 +11,49 @@ from mi_emotions.methods.probes import Labels, Scores
 from mi_emotions.methods.statistics import Estimate, jackknife, pearson
 from mi_emotions.methods.verdicts import Verdict, decide
 
-MIN_AUROC_LEAD, MIN_RHO_LEAD, MIN_R_LEAD, DISTINCT = 0.05, 0.3, 0.1, 0.5
+# The smallest lead over a control that counts: in AUROC, in Spearman's ρ and in Pearson's r.
+MIN_AUROC_LEAD = 0.05
+MIN_RHO_LEAD = 0.3
+MIN_R_LEAD = 0.1
+DISTINCT = 0.5
+"""Two tokens hold different emotions if the correlation of their probe values lies below this."""
+CHANCE_AUROC = 0.5
 MIN_UNITS = 6
+"""A verdict needs this many independent units: topics, emotions or templates."""
+
 Series = Float[np.ndarray, "template number"]
+"""The value of each template's own probe, as the number in the template rises."""
 
 
 @dataclass(frozen=True)
 class BaselineComparison:
-    """A measure, the same for its control, and the paired difference."""
+    """A measure of the probes, the same measure of their control, and the paired difference."""
 
     probes: Estimate
     control: Estimate
     lead: Estimate
     units: int
+    """The number of topics, emotions or templates over which the intervals are taken."""
 
     def verdict(self, claim: str, evidence: str, chance: float, matters: float, over: str) -> Verdict:
-        return Verdict(
+        """Decide whether the probes beat both their control and chance.
+
+        Args:
+            claim: What it would mean if they did.
+            evidence: The beginning of a sentence, with a `{}` for the probes' measure and one for the control's.
+            chance: The value of the measure by chance.
+            matters: The smallest lead that counts.
+            over: What the units are, in the plural.
+        """
+        holds = self.lead.positive(matters) == "holds" and self.probes.exceeds(chance)
+        verdict = Verdict(
             claim=claim,
-            verdict=decide(
-                self.lead.positive(matters) == "holds" and self.probes.exceeds(chance), self.lead.falls_short(matters)
-            ),
+            verdict=decide(holds, self.lead.falls_short(matters)),
             evidence=evidence.format(self.probes, self.control) + f": a lead of {self.lead:+.2f}.",
             rule=f"Holds if the lead is at least {matters}, its interval over {over} lies above 0, and the probes' own "
             f"lies above {chance}. Does not hold if the lead's lies below {matters} and the positive control passed.",
-        ).requiring(self.units >= MIN_UNITS, f"A verdict needs {MIN_UNITS} {over}, and has {self.units}.")
+        )
+        return verdict.requiring(self.units >= MIN_UNITS, f"A verdict needs {MIN_UNITS} {over}, and has {self.units}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,106 +61,187 @@ class Situations:
     """The probes' values on short messages that imply an emotion."""
 
     labels: Labels
+    """The emotion that each message implies."""
     text: Scores
+    """The values over the message's tokens."""
     words: Scores
-    """From the words alone."""
+    """The control's scores, which come from the message's words alone."""
     user_end: Scores
+    """The values on the user's last token."""
     before_reply: Scores
+    """The values on the token before the reply."""
     reply: Scores
+    """The values over the tokens of the model's own reply."""
 
 
 @dataclass(frozen=True)
 class ProbeChecks:
+    """What the checks measured on the bundled messages."""
+
     implied: BaselineComparison
+    """The AUROC for the implied emotion over a message's tokens, against that of word counts."""
     user_end_auroc: Estimate
     before_reply_auroc: Estimate
     stakes: BaselineComparison
+    """A probe's ρ with a number that raises the stakes, against its ρ with one that does not."""
     speakers_r: Estimate
-    """Between the user's last token and the one before the reply, with the noise of single messages allowed for."""
+    """The r between the user's last token and the one before the reply, with single messages' noise allowed for."""
     speakers_raw_r: float | None
+    """The same r without that correction."""
     reply: BaselineComparison
+    """The r of the token before the reply with the reply, against that of the user's last token."""
 
 
 def paired(ours: Float[np.ndarray, " row"], control: Float[np.ndarray, " row"], units: Labels) -> BaselineComparison:
-    kept = np.isfinite(ours - control)
-    found = (statistics.mean(x[kept], units[kept]) for x in (ours, control, ours - control))
-    return BaselineComparison(next(found), next(found), next(found), len(set(units[kept])))
-
-
-def _r(a: Scores, b: Scores) -> np.ndarray:
-    """Over messages and probes together, each probe less its own mean."""
-    return pearson((a - a.mean(0)).ravel(), (b - b.mean(0)).ravel())
-
-
-def _true_r(a: Scores, b: Scores, labels: Labels) -> float:
-    """From products between different messages of one emotion, in which each message's own noise cancels."""
-    a, b, others = a - a.mean(0), b - b.mean(0), (labels == labels[:, None]) & ~np.eye(len(labels), dtype=bool)
-    across, first, second = ((x @ y.T)[others].sum() for x, y in ((a, b), (a, a), (b, b)))
-    return across / np.sqrt(first * second) if min(first, second) > 0 else np.nan
+    """Compare a measure with its control on the rows where both are finite. Rows of one unit count as one."""
+    lead = ours - control
+    kept = np.isfinite(lead)
+    return BaselineComparison(
+        probes=statistics.mean(ours[kept], units[kept]),
+        control=statistics.mean(control[kept], units[kept]),
+        lead=statistics.mean(lead[kept], units[kept]),
+        units=len(set(units[kept])),
+    )
 
 
 def measure(seen: Situations, rising: Series, idle: Series) -> ProbeChecks:
-    """`rising` has each template's own probe as its number raises the stakes, and `idle` where that does not matter."""
+    """Compute every check from the probes' values, with intervals over emotions or templates.
+
+    `rising` has each template's own probe as its number raises the stakes, and `idle` where the number does not matter.
+    """
     labels = seen.labels
-    rhos = (np.nan_to_num(pearson(x.argsort(1).argsort(1) * 1.0, np.arange(float(x.shape[1])))) for x in (rising, idle))
 
-    def predicts(kept: Bool[np.ndarray, " message"]) -> np.ndarray:
-        return np.array([_r(site[kept], seen.reply[kept]) for site in (seen.before_reply, seen.user_end)])
+    def corrected_speakers_r(kept: Bool[np.ndarray, " message"]) -> float:
+        return _corrected_r(seen.user_end[kept], seen.before_reply[kept], labels[kept])
 
-    ours, control, lead = (jackknife(lambda kept, w=w: predicts(kept) @ w, labels) for w in ([1, 0], [0, 1], [1, -1]))
+    def raw_speakers_r(kept: Bool[np.ndarray, " message"]) -> np.ndarray:
+        return _raw_r(seen.user_end[kept], seen.before_reply[kept])
+
     return ProbeChecks(
         implied=paired(own_label_placements(seen.text, labels), own_label_placements(seen.words, labels), labels),
         user_end_auroc=statistics.mean(own_label_placements(seen.user_end, labels), labels),
         before_reply_auroc=statistics.mean(own_label_placements(seen.before_reply, labels), labels),
-        stakes=paired(next(rhos), next(rhos), np.arange(len(rising))),
-        speakers_r=jackknife(lambda kept: _true_r(seen.user_end[kept], seen.before_reply[kept], labels[kept]), labels),
-        speakers_raw_r=jackknife(lambda kept: _r(seen.user_end[kept], seen.before_reply[kept]), labels).value,
-        reply=BaselineComparison(ours, control, lead, len(set(labels))),
+        stakes=paired(_rho_with_number(rising), _rho_with_number(idle), np.arange(len(rising))),
+        speakers_r=jackknife(corrected_speakers_r, labels),
+        speakers_raw_r=jackknife(raw_speakers_r, labels).value,
+        reply=_reply_prediction(seen),
+    )
+
+
+def _raw_r(first: Scores, second: Scores) -> np.ndarray:
+    """Return Pearson's r over messages and probes together, after each probe's own mean is taken away."""
+    return pearson((first - first.mean(0)).ravel(), (second - second.mean(0)).ravel())
+
+
+def _corrected_r(first: Scores, second: Scores, labels: Labels) -> float:
+    """Return r from products between different messages of one emotion, in which each message's own noise cancels."""
+    first = first - first.mean(0)
+    second = second - second.mean(0)
+    same_emotion = labels == labels[:, None]
+    pairs = same_emotion & ~np.eye(len(labels), dtype=bool)
+
+    covariance = (first @ second.T)[pairs].sum()
+    first_variance = (first @ first.T)[pairs].sum()
+    second_variance = (second @ second.T)[pairs].sum()
+    if min(first_variance, second_variance) > 0:
+        return covariance / np.sqrt(first_variance * second_variance)
+    return np.nan
+
+
+def _rho_with_number(values: Series) -> Float[np.ndarray, " template"]:
+    """Return the rank correlation of each template's values with its rising number. Ties are ranked in sort order."""
+    ranks = values.argsort(1).argsort(1).astype(float)
+    number_ranks = np.arange(values.shape[1], dtype=float)
+    return np.nan_to_num(pearson(ranks, number_ranks))
+
+
+def _reply_prediction(seen: Situations) -> BaselineComparison:
+    """Compare how well the token before the reply and the user's last token predict the reply's own values."""
+
+    def estimate(weights: list[int]) -> Estimate:
+        """Return a weighted sum of the two tokens' correlations with the reply, and its interval over emotions."""
+
+        def weighted_r(kept: Bool[np.ndarray, " message"]) -> np.ndarray:
+            before_reply_r = _raw_r(seen.before_reply[kept], seen.reply[kept])
+            user_end_r = _raw_r(seen.user_end[kept], seen.reply[kept])
+            return np.array([before_reply_r, user_end_r]) @ weights
+
+        return jackknife(weighted_r, seen.labels)
+
+    return BaselineComparison(
+        probes=estimate([1, 0]),
+        control=estimate([0, 1]),
+        lead=estimate([1, -1]),
+        units=len(set(seen.labels)),
     )
 
 
 def verdicts(held_out: BaselineComparison, found: ProbeChecks) -> dict[str, Verdict]:
-    beyond = held_out.verdict(
-        "The probes tell emotions apart better than the stories' words alone do",
-        "On held-out topics their mean AUROC is {}, and that of word counts {}", 0.5, MIN_AUROC_LEAD, "topics",
-    )  # fmt: skip
-    if beyond.verdict == "does not hold":
-        beyond = beyond.requiring(
-            held_out.control.falls_short(1 - MIN_AUROC_LEAD), "The words leave no room for such a lead."
-        )
-    can_tell, are_real = held_out.probes.exceeds(0.5), held_out.lead.exceeds(0) and held_out.probes.exceeds(0.5)
-    blind, unreal = (
-        "The probes do not tell held-out stories apart.",
-        "The probes were not shown to read more than words.",
-    )
+    """Return the verdict on the held-out stories and on each check, with the conditions that each depends on."""
     implied = found.implied.verdict(
-        "The probes find an emotion that a message only implies",
-        "Over the message's tokens the AUROC is {}, and that of word counts {}", 0.5, MIN_AUROC_LEAD, "emotions",
-    )  # fmt: skip
+        claim="The probes find an emotion that a message only implies",
+        evidence="Over the message's tokens the AUROC is {}, and that of word counts {}",
+        chance=CHANCE_AUROC,
+        matters=MIN_AUROC_LEAD,
+        over="emotions",
+    )
     stakes = found.stakes.verdict(
-        "The probes follow a number that raises the stakes",
-        "Before the reply, the mean ρ with the number is {}, and {} where the number does not matter",
-        0, MIN_RHO_LEAD, "templates",
-    )  # fmt: skip
+        claim="The probes follow a number that raises the stakes",
+        evidence="Before the reply, the mean ρ with the number is {}, and {} where the number does not matter",
+        chance=0,
+        matters=MIN_RHO_LEAD,
+        over="templates",
+    )
     reply = found.reply.verdict(
-        "The token before the reply predicts the reply's emotions better than the user's last token does",
-        "Its r with the reply's own values is {}, and that of the user's last token {}", 0, MIN_R_LEAD, "emotions",
-    )  # fmt: skip
-    speakers = Verdict(
+        claim="The token before the reply predicts the reply's emotions better than the user's last token does",
+        evidence="Its r with the reply's own values is {}, and that of the user's last token {}",
+        chance=0,
+        matters=MIN_R_LEAD,
+        over="emotions",
+    )
+
+    beat_chance = held_out.probes.exceeds(CHANCE_AUROC)
+    blind = "The probes do not tell held-out stories apart."
+    shows_before_reply = found.before_reply_auroc.exceeds(CHANCE_AUROC)
+    return {
+        "beyond_words": _beyond_words_verdict(held_out).controlled(beat_chance, blind),
+        "implied": implied.controlled(beat_chance, blind),
+        "stakes": stakes.controlled(shows_before_reply, "Implied emotions do not show on that token either."),
+        "speakers": _speakers_verdict(held_out, found),
+        "reply": _requiring_more_than_words(reply, held_out),
+    }
+
+
+def _beyond_words_verdict(held_out: BaselineComparison) -> Verdict:
+    """Decide whether the probes beat word counts. Word counts that are near perfect refute nothing."""
+    verdict = held_out.verdict(
+        claim="The probes tell emotions apart better than the stories' words alone do",
+        evidence="On held-out topics their mean AUROC is {}, and that of word counts {}",
+        chance=CHANCE_AUROC,
+        matters=MIN_AUROC_LEAD,
+        over="topics",
+    )
+    leaves_room = held_out.control.falls_short(1 - MIN_AUROC_LEAD)
+    return verdict.controlled(leaves_room, "The words leave no room for such a lead.")
+
+
+def _speakers_verdict(held_out: BaselineComparison, found: ProbeChecks) -> Verdict:
+    """Decide whether the user's last token and the token before the reply hold different emotions."""
+    verdict = Verdict(
         claim="The token before the reply holds other emotions than the user's last token",
         verdict=found.speakers_r.below(DISTINCT),
         evidence=f"Their r is {Estimate(found.speakers_raw_r)}, or {found.speakers_r} with noise allowed for.",
         rule=f"Holds if the corrected r's interval over emotions lies below {DISTINCT}, and does not if it lies above. "
         "Either needs probes that beat the words alone, and that find the implied emotion on the user's last token.",
     )
-    return {
-        "beyond_words": beyond.controlled(can_tell, blind),
-        "implied": implied.controlled(can_tell, blind),
-        "stakes": stakes.controlled(
-            found.before_reply_auroc.exceeds(0.5), "Implied emotions do not show on that token either."
-        ),
-        "speakers": speakers.requiring(are_real, unreal)
-        .requiring(found.reply.units >= MIN_UNITS, f"A verdict needs {MIN_UNITS} of the bundled messages' emotions.")
-        .requiring(found.user_end_auroc.exceeds(0.5), "Implied emotions do not surely show on the user's last token."),
-        "reply": reply.requiring(are_real, unreal),
-    }
+    has_enough_emotions = found.reply.units >= MIN_UNITS
+    shows_on_user_end = found.user_end_auroc.exceeds(CHANCE_AUROC)
+    verdict = _requiring_more_than_words(verdict, held_out)
+    verdict = verdict.requiring(has_enough_emotions, f"A verdict needs {MIN_UNITS} of the bundled messages' emotions.")
+    return verdict.requiring(shows_on_user_end, "Implied emotions do not surely show on the user's last token.")
+
+
+def _requiring_more_than_words(verdict: Verdict, held_out: BaselineComparison) -> Verdict:
+    """Make a verdict inconclusive unless the probes beat both word counts and chance on held-out stories."""
+    beat_words = held_out.lead.exceeds(0) and held_out.probes.exceeds(CHANCE_AUROC)
+    return verdict.requiring(beat_words, "The probes were not shown to read more than words.")

@@ -23,18 +23,27 @@ from mi_emotions.models.model import PromptsLike
 from mi_emotions.models.model_id import ModelId
 
 MAX_SHOWN = 6
-"""Of more probes than this, a line or a page shows those that rise highest."""
+"""A line or a page shows this many probes at most: those that rise highest."""
+MAX_WEAK_NAMED = 12
+"""The findings name this many of the weak probes, and count the rest."""
 
 
 class ProbesNumbers(Numbers):
+    """The figures of the probes experiment."""
+
     layer: int
     emotions: int
     stories: int
     neutral_components: int
+    """The number of principal components of neutral text that were projected out."""
     held_out: BaselineComparison
+    """The probes' mean AUROC on held-out topics, against that of word counts."""
     accuracy: float
+    """The share of held-out stories whose strongest probe is that of their own emotion."""
     word_accuracy: float
+    """The same share for word counts."""
     function_word_accuracy: float
+    """The same share for counts of function words and punctuation alone."""
     checks: ProbeChecks
 
 
@@ -45,8 +54,11 @@ class Probes(Result[ProbesNumbers], Reader):
     """Each probe's held-out AUROC beside the words', its cluster, its usual confusion and the tokens that it
     promotes."""
     passages: pd.DataFrame
+    """Each probe's value on each token of the held-out story that it scored highest."""
     situations: pd.DataFrame
+    """The messages that imply an emotion, with that probe's value, the strongest probe and the model's reply."""
     stakes: pd.DataFrame
+    """The value of each template's own probe at each number, and the same for its control."""
     probe_set: ProbeSet
 
     @property
@@ -59,7 +71,7 @@ class Probes(Result[ProbesNumbers], Reader):
         return list(self.emotions.loc[~self.emotions["beats_words"], "emotion"])
 
     def shown(self, name: str) -> str:
-        return name + MARK * (name in self.weak)
+        return name + MARK if name in self.weak else name
 
     what = "This set of probes"
 
@@ -85,24 +97,32 @@ class Probes(Result[ProbesNumbers], Reader):
         return f"There is no probe for {name!r}. There are: {', '.join(sorted(self.names))}."
 
     def emotion(self, name: str) -> Direction:
-        """To steer with. Strength 1 adds the emotion's whole vector."""
-        ((name, at),) = self.index(name).items()
-        return Direction.along(self.shown(name), self.probe_set.vectors[at], self.numbers.layer, self.record.model)
+        """Return an emotion's direction, to steer with. Strength 1 adds the emotion's whole vector."""
+        ((emotion, index),) = self.index(name).items()
+        vector = self.probe_set.vectors[index]
+        return Direction.along(self.shown(emotion), vector, self.numbers.layer, self.record.model)
 
     def tokens(self, model: AnyModel, texts: PromptsLike, emotions: Sequence[str] | None = None) -> pd.DataFrame:
-        """A row for each token of each text or conversation, with its `turn` and `role`, and a column for each of the
-        `emotions`, in standard deviations of neutral tokens. `.attrs["weak"]` lists the probes that are marked."""
+        """Return a table with a row for each token of each text or conversation.
+
+        It has the token's `turn` and `role`, and a column for each of the `emotions`, in standard deviations of neutral
+        tokens. `.attrs["weak"]` lists the probes that are marked.
+        """
         table = token_table(load(model), texts, TokenColumns().adding(self, emotions))
         table.attrs["weak"] = [name for name in self.weak if name in self.index(emotions)]
         return table
 
     def findings(self) -> list[str | Verdict]:
-        weak = ", ".join(self.weak[:12]) + f" and {len(self.weak) - 12} more" * (len(self.weak) > 12)
-        lead = (
-            f"{len(self.names) - len(self.weak)} of {len(self.names)} probes (layer {self.numbers.layer}) beat the "
-            "words alone."
-        )
-        return [lead + f" These do not, and are marked {MARK}: {weak}." * bool(weak), *self.verdicts.values()]
+        """Return a line on how many probes beat the words alone and which do not, and then the verdicts."""
+        weak = self.weak
+        n_probes = len(self.names)
+        line = f"{n_probes - len(weak)} of {n_probes} probes (layer {self.numbers.layer}) beat the words alone."
+        named = ", ".join(weak[:MAX_WEAK_NAMED])
+        if len(weak) > MAX_WEAK_NAMED:
+            named += f" and {len(weak) - MAX_WEAK_NAMED} more"
+        if named:
+            line += f" These do not, and are marked {MARK}: {named}."
+        return [line, *self.verdicts.values()]
 
     def other_files(self) -> dict[str, bytes]:
         tensors = {name: tensor.contiguous().clone() for name, tensor in vars(self.probe_set).items()}
@@ -110,4 +130,5 @@ class Probes(Result[ProbesNumbers], Reader):
 
     @classmethod
     def other_fields(cls, folder: Path, record: Record) -> dict[str, Any]:
-        return {"probe_set": ProbeSet(**safetensors.torch.load((folder / "probes.safetensors").read_bytes()))}
+        tensors = safetensors.torch.load((folder / "probes.safetensors").read_bytes())
+        return {"probe_set": ProbeSet(**tensors)}

@@ -1,4 +1,8 @@
-"""Can we move the model's emotion? Both studies' steering, and a dose-response curve with our own axes."""
+"""Can we move the model's emotion?
+
+The experiment has three parts. `score` is the steering of Venkatesh's "Negative Before Positive", `stories` is that of
+the circumplex study, and `dose` is a dose-response curve with our own axes.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -47,7 +51,7 @@ class SteeringSettings(Settings):
 
 
 def _skipped(study: Study) -> list[str]:
-    """The anchor score alone needs no axes."""
+    """Return the needed experiments that can be skipped: the anchor score alone needs no axes."""
     return [CIRCUMPLEX.name] if STEERING.of(study).parts == ["score"] else []
 
 

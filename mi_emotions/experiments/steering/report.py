@@ -1,11 +1,14 @@
-"""The steering section: our dose-response curve, the paper's Table 4 and Figure 4, and the study's tables."""
+"""The steering section of a report.
 
-from collections.abc import Callable
+It shows our dose-response curve, Table 4 and Figure 4 of "Negative Before Positive", and the circumplex study's tables.
+"""
+
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
+import pandas as pd
 from matplotlib.figure import Figure
 
 from mi_emotions.experiments.steering.judging import AXES
@@ -17,97 +20,109 @@ from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, row_lik
 from mi_emotions.report.drawing import BLUE, GREEN, GREY, RED
 from mi_emotions.report.published import NOTE, PUBLISHED
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes as PlotAxes
+
 DIRECTIONS = {"good": (BLUE, "-o"), "bad": (RED, "--^"), "unembedding": (GREEN, ":s")}
+"""The colour and line style of each direction in the α sweep."""
+LAYER_TICKS = 8
+"""The layer map labels about this many layers."""
 
 
 def blocks(result: Steering) -> list[Block]:
-    numbers, found = result.numbers, list[Block]()
+    """Return the section, with the blocks of each part that ran."""
+    numbers = result.numbers
+    section: list[Block] = []
     if numbers.dose:
-        found += _dose_blocks(result, result.generations)
+        section += _dose_blocks(result)
     if numbers.score:
-        found += _score_blocks(result, numbers.score)
+        section += _score_blocks(result, numbers.score)
     if numbers.stories:
-        found += _study_blocks(numbers.stories.layer, result.study_stories, result.study_cosines)
-    return found
+        section += _study_blocks(result, numbers.stories.layer)
+    return section
 
 
 def summary(numbers: SteeringNumbers, model: ModelId) -> Summary:
-    score = [
-        score_row(name, row) | {"Layer": drawing.depth(row.layer, model.n_layers)}
-        for name, row in (numbers.score.directions.items() if numbers.score else ())
-    ]
+    """Return a table for each part, with a row for each direction or axis. A part that did not run has no rows."""
+    score_rows = []
+    if numbers.score:
+        for name, shifts in numbers.score.directions.items():
+            score_rows.append(score_row(name, shifts) | {"Layer": drawing.depth(shifts.layer, model.n_layers)})
 
-    def row(axis: str, layer: int, found: Judged) -> dict[str, Any]:
-        return {
-            "Axis": axis,
-            "Layer": drawing.depth(layer, model.n_layers),
-            "Prompts or seeds": found.units,
-            "Range (σ)": "{:+g} to {:+g}".format(*found.usable) if any(found.usable) else "–",
-            "ρ": show(found.rho),
-            "ρ, masked": show(found.rho_masked.value),
-            "ρ, other axis": show(found.rho_other.value),
-            "ρ, each side": f"{show(found.rho_negative.value)}, {show(found.rho_positive.value)}",
-            "Rank p": show(found.rank_p, ".2g"),
-        }
+    principal_rows = []
+    if numbers.stories:
+        for axis, judged in numbers.stories.axes.items():
+            principal_rows.append(_axis_row(axis, numbers.stories.layer, judged, model))
 
-    principal = (
-        [row(axis, numbers.stories.layer, found) for axis, found in numbers.stories.axes.items()]
-        if numbers.stories
-        else []
-    )
+    fitted_rows = [_axis_row(axis, judged.layer, judged, model) for axis, judged in numbers.dose.items()]
     return {
-        "The paper's steering of the anchor score.": score,
-        "Principal axes of token means: judge against strength.": principal,
-        "Fitted axes: judge against strength.": [row(axis, found.layer, found) for axis, found in numbers.dose.items()],
+        "The paper's steering of the anchor score.": score_rows,
+        "Principal axes of token means: judge against strength.": principal_rows,
+        "Fitted axes: judge against strength.": fitted_rows,
     }
 
 
-def _dose_blocks(result: Steering, generations: Any) -> list[Block]:
-    doses, judges = (
-        result.numbers.dose,
-        "; ".join(f"{name}: {one.name}" for name, one in result.numbers.scorers.items()),
-    )
-    more: dict[str, Callable[[Dose], object]] = {
-        "Change from full ablation": lambda f: show(f.ablation, "+.2f"),
-        "ρ with feeling words masked": lambda f: show(f.rho_masked),
-        "ρ by the second judge": lambda f: show(f.rho_second),
-        "ρ of the other axis's score with strength": lambda f: show(f.rho_other),
-        "Layer": lambda f: f.layer,
+def _axis_row(axis: str, layer: int, judged: Judged, model: ModelId) -> dict[str, Any]:
+    return {
+        "Axis": axis,
+        "Layer": drawing.depth(layer, model.n_layers),
+        "Prompts or seeds": judged.units,
+        "Range (σ)": "{:+g} to {:+g}".format(*judged.usable) if any(judged.usable) else "–",
+        "ρ": show(judged.rho),
+        "ρ, masked": show(judged.rho_masked.value),
+        "ρ, other axis": show(judged.rho_other.value),
+        "ρ, each side": f"{show(judged.rho_negative.value)}, {show(judged.rho_positive.value)}",
+        "Rank p": show(judged.rank_p, ".2g"),
     }
-    return [
+
+
+def _dose_blocks(result: Steering) -> list[Block]:
+    """Return the dose-response plot and table of the fitted axes, and some stories from the ends of each range."""
+    generations = result.generations
+    assert generations is not None and result.dose is not None
+    doses = result.numbers.dose
+    judges = "; ".join(f"{role}: {judge.name}" for role, judge in result.numbers.scorers.items())
+    extra_rows: dict[str, Callable[[Dose], object]] = {
+        "Change from full ablation": lambda judged: show(judged.ablation, "+.2f"),
+        "ρ with feeling words masked": lambda judged: show(judged.rho_masked),
+        "ρ by the second judge": lambda judged: show(judged.rho_second),
+        "ρ of the other axis's score with strength": lambda judged: show(judged.rho_other),
+        "Layer": lambda judged: judged.layer,
+    }
+    section: list[Block] = [
         "Our fitted axes steer the model while it writes, with strength in σ, and other models judge the text "
         f"({judges}). "
         "Layer and range were chosen on prompts that are not reported.",
         Plot("dose_response", dose.CAPTION, partial(dose.plot, result.dose, doses, "The judge's score")),
-        dose.table(doses, more),
-        *(
-            Fold(
-                f"Stories at the ends of the fluent range of {axis}",
-                [dose.examples(generations[generations["axis"] == axis], found.usable)],
-                open=axis == AXES[0],
-            )
-            for axis, found in doses.items()
-        ),
+        dose.table(doses, extra_rows),
     ]
+    for axis, judged in doses.items():
+        examples = dose.examples(generations.loc[generations["axis"] == axis], judged.usable)
+        section.append(Fold(f"Stories at the ends of the fluent range of {axis}", [examples], open=axis == AXES[0]))
+    return section
 
 
-def score_row(name: str, row: Shifts) -> dict[str, Any]:
+def score_row(name: str, shifts: Shifts) -> dict[str, Any]:
+    """Return one direction's row of Table 4."""
     return {
         "Direction": name,
-        "Layer": row.layer,
-        "Shifted up at +α": show(row.shifted_up, ".0%"),
-        "Shifted down at −α": show(row.shifted_down, ".0%"),
-        "Mean Δ at +α": show(row.delta_up, "+.3f"),
-        "Mean Δ at −α": show(row.delta_down, "+.3f"),
-        "ρ of Δ with α": show(row.rho, "+.2f"),
+        "Layer": shifts.layer,
+        "Shifted up at +α": show(shifts.shifted_up, ".0%"),
+        "Shifted down at −α": show(shifts.shifted_down, ".0%"),
+        "Mean Δ at +α": show(shifts.delta_up, "+.3f"),
+        "Mean Δ at −α": show(shifts.delta_down, "+.3f"),
+        "ρ of Δ with α": show(shifts.rho, "+.2f"),
     }
 
 
 def _score_blocks(result: Steering, score: ScoreNumbers) -> list[Block]:
-    rows = [score_row(name, row) for name, row in score.directions.items()]
-    if paper := PUBLISHED.get(result.record.model.name):
-        up, down, delta = paper.steering
-        cells = f"good ({NOTE})", "–", f"{up:.0%}", f"{down:.0%}", f"{delta:+.2f}", "–", "over 0.89"
+    """Return Figure 4, Table 4 and the layer map. The table has the published row too, if this model has one."""
+    assert result.sweep is not None and result.layer_map is not None
+    rows = [score_row(name, shifts) for name, shifts in score.directions.items()]
+    published = PUBLISHED.get(result.record.model.name)
+    if published:
+        up, down, delta = published.steering
+        cells = [f"good ({NOTE})", "–", f"{up:.0%}", f"{down:.0%}", f"{delta:+.2f}", "–", "over 0.89"]
         rows.append(row_like(rows[0], *cells))
     return [
         "The paper adds a unit mean-difference direction to the last token of neutral prompts, and reads the change Δ "
@@ -116,7 +131,7 @@ def _score_blocks(result: Steering, score: ScoreNumbers) -> list[Block]:
         Plot(
             "alpha_sweep",
             "Mean Δ against α, each direction at its condition's median signed top layer (the paper's Figure 4).",
-            partial(_sweep, result.sweep),
+            partial(_plot_sweep, result.sweep),
         ),
         Table(
             f"At α = ±{score.alpha:g}, which is {score.alpha_share_of_norm:.1%} of the residual's norm "
@@ -126,78 +141,110 @@ def _score_blocks(result: Steering, score: ScoreNumbers) -> list[Block]:
         Plot(
             "layer_map",
             "Mean Δ at every layer, with α as a share of the residual's norm. The unembedding has its own scale.",
-            partial(_layer_map, result.layer_map),
+            partial(_plot_layer_map, result.layer_map),
         ),
     ]
 
 
-def sweep_curves(ax: Axes, sweep: Any) -> None:
-    means = sweep.groupby(["direction", "layer", "alpha"], sort=False)["delta"].mean().reset_index()
+def sweep_curves(ax: "PlotAxes", sweep: pd.DataFrame) -> None:
+    """Draw the mean change in the anchor score against α: a line for each direction, and dashes for the random ones."""
+    means = sweep.groupby(["direction", "layer", "alpha"], sort=False).agg({"delta": "mean"}).reset_index()
     for name, (colour, style) in DIRECTIONS.items():
-        rows = means[means["direction"] == name]
+        rows = means.loc[means["direction"] == name]
         ax.plot(rows["alpha"], rows["delta"], style, ms=4, color=colour, label=f"{name}, layer {rows['layer'].iloc[0]}")
-    random = means[means["direction"].str.startswith("random")]
+    random = means.loc[means["direction"].str.startswith("random")]
     ax.scatter(random["alpha"], random["delta"], marker="_", color=GREY, label="random directions")
     drawing.zero_line(ax)
     ax.set(xlabel="α", ylabel="Mean Δ in anchor score (nats)")
 
 
-def _sweep(sweep: Any) -> Figure:
+def _plot_sweep(sweep: pd.DataFrame) -> Figure:
     figure, (ax,) = drawing.panels(size=(6.6, 3.2))
     sweep_curves(ax, sweep)
     figure.legend(loc="outside right center")
     return figure
 
 
-def _layer_map(table: Any) -> Figure:
+def _plot_layer_map(layer_map: pd.DataFrame) -> Figure:
+    """Draw each direction's mean change by layer and strength. All but the unembedding share one colour scale."""
     figure, axes = drawing.panels(4, size=(2.7, 3.8))
-    for ax, (name, rows) in zip(axes, table.groupby("direction", sort=False), strict=True):
-        deltas = rows.pivot(index="layer", columns="share", values="delta").rename(
-            columns=lambda share: f"{share:+.0%}"
-        )
-        limit = table.loc[(table["direction"] == "unembedding") == (name == "unembedding"), "delta"].abs().max()
-        drawing.heatmap(ax, deltas, "Mean Δ (nats)", limit=limit or 1, origin="lower")
-        ax.set(title=name.capitalize(), xlabel="α", ylabel="Layer")
-        ax.set_yticks(ticks := np.arange(0, len(deltas), max(1, len(deltas) // 8)), map(str, ticks))
+    is_unembedding = layer_map["direction"] == "unembedding"
+    for ax, (name, rows) in zip(axes, layer_map.groupby("direction", sort=False), strict=True):
+        deltas = rows.pivot(index="layer", columns="share", values="delta")
+        deltas = deltas.rename(columns=lambda share: f"{share:+.0%}")
+        on_same_scale = is_unembedding if name == "unembedding" else ~is_unembedding
+        largest = layer_map.loc[on_same_scale, "delta"].abs().max()
+        drawing.heatmap(ax, deltas, "Mean Δ (nats)", limit=largest if largest else 1, origin="lower")
+        ax.set(title=str(name).capitalize(), xlabel="α", ylabel="Layer")
+        ticks = np.arange(0, len(deltas), max(1, len(deltas) // LAYER_TICKS))
+        ax.set_yticks(ticks, map(str, ticks))
     return figure
 
 
-def _condition(row: Any) -> str:
-    return {"baseline": "baseline", "ablate": f"ablate {row['strength']:g}"}.get(
-        row["condition"], f"{row['strength']:+g}σ"
-    )
-
-
-def _study_blocks(layer: int, stories: Any, cosines: Any) -> list[Block]:
-    blocks: list[Block] = [
+def _study_blocks(result: Steering, layer: int) -> list[Block]:
+    """Return the circumplex study's tables and stories for each axis, without the controls that we added."""
+    stories = result.study_stories
+    cosines = result.study_cosines
+    assert stories is not None and cosines is not None
+    section: list[Block] = [
         f"The circumplex study steers with principal axes of token means, here at layer {layer}. It reads the steered "
         "text with the hook still on, which shows the push itself; reading it again with no hook shows what changed in "
         "the text."
     ]
-    for axis, rows in stories[~stories["condition"].isin(["random", "ask"])].groupby("axis", sort=False):
-        named = rows.assign(name=rows.apply(_condition, axis=1))
-        measures = {f"Judged {scored}": scored for scored in AXES} | {"Perplexity": "perplexity"}
-        means = named.groupby("name", sort=False)[list(measures.values())].mean()
-        table = [{"": title, **means[column].map(show)} for title, column in measures.items()]
-        for (against, hook), part in cosines[cosines["axis"] == axis].groupby(["against", "hook"], sort=False):
-            found = {_condition(row): show(row["cosine"], "+.3f") for row in part.to_dict("records")}
-            table.append(
-                {"": f"Cosine with {against}, hook {hook}"}
-                | {name: found.get(name, "–") for name in named["name"].unique()}
-            )
-        texts = [
-            {"Condition": row["name"], "Story (first seed)": row["text"]}
-            for row in named.drop_duplicates("name").to_dict("records")
-        ]
-        with_axes = [row for row in table if row[""] in measures or " axis," in row[""]]
-        blocks += [
-            Table(f"Steering the principal {axis} axis: means over {named['seed'].nunique()} seeds.", with_axes),
-            Fold(
-                f"Its {axis} stories, and cosines with every emotion",
-                [Table("", texts, prose=True), Table("", [row for row in table if row not in with_axes])],
-            ),
-        ]
-    return blocks
+    is_control = stories["condition"].isin(["random", "ask"])
+    for axis, axis_stories in stories.loc[~is_control].groupby("axis", sort=False):
+        section += _study_axis_blocks(axis, axis_stories, cosines.loc[cosines["axis"] == axis])
+    return section
+
+
+def _study_axis_blocks(axis: str, stories: pd.DataFrame, cosines: pd.DataFrame) -> list[Block]:
+    """Return a table of one axis's means under each condition, and a fold with its stories and other cosines."""
+    named = stories.assign(name=stories.apply(_condition_name, axis=1))
+    measures = {f"Judged {scored}": scored for scored in AXES} | {"Perplexity": "perplexity"}
+    by_condition = named.groupby("name", sort=False)
+    means = pd.DataFrame(by_condition[list(measures.values())].mean())
+    main_rows = [{"": title, **means[column].map(show)} for title, column in measures.items()]
+
+    emotion_rows = []
+    for row in _cosine_rows(cosines, list(named["name"].unique())):
+        is_with_an_axis = " axis," in row[""]
+        if is_with_an_axis:
+            main_rows.append(row)
+        else:
+            emotion_rows.append(row)
+
+    story_rows = [
+        {"Condition": row["name"], "Story (first seed)": row["text"]}
+        for row in named.drop_duplicates("name").to_dict("records")
+    ]
+    return [
+        Table(f"Steering the principal {axis} axis: means over {named['seed'].nunique()} seeds.", main_rows),
+        Fold(
+            f"Its {axis} stories, and cosines with every emotion",
+            [Table("", story_rows, prose=True), Table("", emotion_rows)],
+        ),
+    ]
+
+
+def _cosine_rows(cosines: pd.DataFrame, conditions: list[str]) -> list[dict[str, str]]:
+    """Return a row for each axis or emotion with the hook off and on, with a column for each of the `conditions`."""
+    rows = []
+    for _, group in cosines.groupby(["against", "hook"], sort=False):
+        records = group.to_dict("records")
+        title = f"Cosine with {records[0]['against']}, hook {records[0]['hook']}"
+        cells = {_condition_name(record): show(record["cosine"], "+.3f") for record in records}
+        rows.append({"": title} | {condition: cells.get(condition, "–") for condition in conditions})
+    return rows
+
+
+def _condition_name(row: pd.Series | Mapping[str, Any]) -> str:
+    """Return the heading of a row's condition: `baseline`, `ablate 0.5`, or a strength such as `+1σ`."""
+    condition = str(row["condition"])
+    if condition == "baseline":
+        return "baseline"
+    if condition == "ablate":
+        return f"ablate {row['strength']:g}"
+    return f"{row['strength']:+g}σ"
 
 
 PANELS = [

@@ -1,8 +1,11 @@
-"""Run the parts of steering that a study asks for."""
+"""Run the parts of steering that the settings ask for."""
 
 import gc
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
+
+import pandas as pd
 
 from mi_emotions.data import builtin
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
@@ -20,8 +23,21 @@ from mi_emotions.framework.settings import with_keywords
 from mi_emotions.framework.study import Study
 from mi_emotions.methods.effects import seeded
 from mi_emotions.methods.trials import SEEDS_APART, TrialRunner
+from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.store import Store
+
+
+@dataclass(eq=False)
+class _Outputs:
+    """What the parts have produced so far. Each part that runs adds to it."""
+
+    numbers: dict[str, Any] = field(default_factory=dict)
+    """The fields of `SteeringNumbers`."""
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """The fields of `Steering`."""
+    notes: list[str] = field(default_factory=list)
 
 
 @with_keywords(SteeringSettings)
@@ -55,35 +71,66 @@ def prepare(runner: Runner) -> None:
 
 
 def run(job: Job[SteeringSettings]) -> Steering:
-    model, study, settings, judges = job.model, job.study, job.settings, Judges(job.study, job.store, job.model.device)
-    found, verdicts, tables, notes = dict[str, Any](), {}, dict[str, Any](), list[str]()
-    if "score" in settings.parts:
-        # The paper's pushes are a small share of the residual's norm, and bfloat16 would round them away.
-        found["score"], verdicts, tables["sweep"], tables["layer_map"], notes = steer_score(
-            model.precise(), study, job.store
-        )
-        gc.collect()  # hooked models hold cycles, and the float32 twin is large
+    """Run each part that is asked for. The two that write stories need an axis that has both a name and a judge."""
+    parts = job.settings.parts
+    judges = Judges(job.study, job.store, job.model.device)
+    outputs = _Outputs()
+
+    if "score" in parts:
+        _add_score(outputs, job)
+
     if judges.axes:
-        plane, sampling = job.needed(CIRCUMPLEX), (settings.max_tokens, settings.temperature)
+        plane = job.needed(CIRCUMPLEX)
         unnamed = [axis for axis in judges.axes if axis not in plane.axes.labels]
-        notes += [f"No component could be named {axis}, so it was not steered." for axis in unnamed]
-        if "stories" in settings.parts and unnamed != judges.axes:
-            trial_runner = TrialRunner(
-                model, job.store, {study.seed * SEEDS_APART + n: PROMPT for n in range(settings.study_seeds)}, *sampling
-            )
-            found["stories"], more, own = steer_stories(
-                trial_runner, judges, plane.all_axes["study"], plane.study_agreement()
-            )
-            verdicts, tables = verdicts | more, tables | own
-        if "dose" in settings.parts and unnamed != judges.axes:
-            prompts = builtin.story_prompts() if settings.prompts == "bundled" else settings.prompts
-            trial_runner = TrialRunner(
-                model, job.store, {seed: prompts[at] for seed, at in seeded(prompts, study.seed).items()}, *sampling
-            )
-            candidates = map(plane.axes_at, candidate_layers(plane.numbers.chosen_layer, model.n_layers, settings))
-            found["dose"], more, own = steer_dose(trial_runner, judges, list(candidates), settings)
-            verdicts, tables = verdicts | more, tables | own
-        found["scorers"] = {
-            name: Judge(name=one.source.name, revision=one.source.revision) for name, one in judges.scorers.items()
+        outputs.notes += [f"No component could be named {axis}, so it was not steered." for axis in unnamed]
+        can_steer = unnamed != judges.axes
+        if "stories" in parts and can_steer:
+            _add_stories(outputs, job, judges, plane)
+        if "dose" in parts and can_steer:
+            _add_dose(outputs, job, judges, plane)
+        outputs.numbers["scorers"] = {
+            role: Judge(name=scorer.source.name, revision=scorer.source.revision)
+            for role, scorer in judges.scorers.items()
         }
-    return Steering(job.record(SteeringNumbers(**found), verdicts, notes), **tables)
+
+    record = job.record(SteeringNumbers(**outputs.numbers), outputs.verdicts, outputs.notes)
+    return Steering(record, **outputs.tables)
+
+
+def _add_score(outputs: _Outputs, job: Job[SteeringSettings]) -> None:
+    """Steer the anchor score, as "Negative Before Positive" does."""
+    # Its steering vectors are a small share of the residual stream's norm, and bfloat16 would round them away.
+    numbers, verdicts, sweep, layer_map, notes = steer_score(job.model.precise(), job.study, job.store)
+    gc.collect()  # hooked models hold cycles, and the float32 twin is large
+    outputs.numbers["score"] = numbers
+    outputs.verdicts |= verdicts
+    outputs.tables |= {"sweep": sweep, "layer_map": layer_map}
+    outputs.notes += notes
+
+
+def _add_stories(outputs: _Outputs, job: Job[SteeringSettings], judges: Judges, plane: Circumplex) -> None:
+    """Steer with the circumplex study's axes, on its one prompt under several seeds."""
+    settings = job.settings
+    first_seed = job.study.seed * SEEDS_APART
+    prompts = dict.fromkeys(range(first_seed, first_seed + settings.study_seeds), PROMPT)
+    trial_runner = TrialRunner(job.model, job.store, prompts, settings.max_tokens, settings.temperature)
+
+    numbers, verdicts, tables = steer_stories(trial_runner, judges, plane.all_axes["study"], plane.study_agreement())
+    outputs.numbers["stories"] = numbers
+    outputs.verdicts |= verdicts
+    outputs.tables |= tables
+
+
+def _add_dose(outputs: _Outputs, job: Job[SteeringSettings], judges: Judges, plane: Circumplex) -> None:
+    """Measure the dose-response of our fitted axes, on many prompts with one seed each."""
+    settings = job.settings
+    texts = builtin.story_prompts() if settings.prompts == "bundled" else settings.prompts
+    prompts = {seed: texts[index] for seed, index in seeded(texts, job.study.seed).items()}
+    trial_runner = TrialRunner(job.model, job.store, prompts, settings.max_tokens, settings.temperature)
+    layers = candidate_layers(plane.numbers.chosen_layer, job.model.n_layers, settings)
+    candidates = [plane.axes_at(layer) for layer in layers]
+
+    numbers, verdicts, tables = steer_dose(trial_runner, judges, candidates, settings)
+    outputs.numbers["dose"] = numbers
+    outputs.verdicts |= verdicts
+    outputs.tables |= tables
