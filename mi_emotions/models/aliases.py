@@ -16,30 +16,40 @@ ALIASES = {
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 GATED = [alias for alias in ALIASES if alias.startswith(("gemma", "llama"))]
+"""The aliases of the models whose licence must be accepted on the hub before they can be downloaded."""
 DEFAULT_MODEL = "smollm2-360m"
 
 
 def full_name(model: str) -> str:
+    """Return the hub id that an alias stands for, and any other name as it is."""
     return ALIASES.get(model.lower(), model)
 
 
 def short_name(model: str) -> str:
-    """The name of a model's results folder: its alias, or the last part of its id or folder."""
-    return model.lower() if model.lower() in ALIASES else Path(model).expanduser().absolute().resolve().name
+    """Return the name of a model's results folder: its alias, or the last part of its id or folder."""
+    if model.lower() in ALIASES:
+        return model.lower()
+    return Path(model).expanduser().absolute().resolve().name
 
 
 def _is_a_path(name: str) -> bool:
-    return name.startswith(("~", ".")) or Path(name).is_absolute() or (bool(name) and Path(name).exists())
+    """Whether a name is written as a path, or is that of something on disk."""
+    if name.startswith(("~", ".")) or Path(name).is_absolute():
+        return True
+    return bool(name) and Path(name).exists()
 
 
 def location(model: str) -> str:
-    """A hub id, or a folder's whole path with the user's home written as `~`."""
+    """Return a model's hub id, or its folder's whole path with the user's home written as `~`."""
     if model.lower() in ALIASES or not _is_a_path(model):
         return full_name(model)
-    path, home = Path(model).expanduser().resolve(), Path.home().resolve()
-    return str("~" / path.relative_to(home) if path.is_relative_to(home) else path)
+    path = Path(model).expanduser().resolve()
+    home = Path.home().resolve()
+    if path.is_relative_to(home):
+        return str("~" / path.relative_to(home))
+    return str(path)
 
 
 def public_name(name: str) -> str:
-    """As a shared file may give it: a hub id whole, and of a path only the last part."""
+    """Return the name as a shared file may give it: the whole of a hub id, but only the last part of a path."""
     return Path(name).name if _is_a_path(name) else name

@@ -11,20 +11,24 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 WeightCache = WeakKeyDictionary[Any, Any]
-"""By the model or module that it was worked out from."""
+"""What has been worked out from weights, keyed by the model or module that has them."""
 
 _WEIGHT_CACHE: ContextVar[WeightCache | None] = ContextVar("weight_cache", default=None)
 
 
 def weight_cache() -> WeightCache:
-    """That of the `frozen_weights` block that the caller is in. Outside any, a new one."""
-    return WeightCache() if (found := _WEIGHT_CACHE.get()) is None else found
+    """Return the cache of the `frozen_weights` block that the caller is in, or a new one outside any block."""
+    cache = _WEIGHT_CACHE.get()
+    return WeightCache() if cache is None else cache
 
 
 @contextmanager
 def frozen_weights(earlier: WeightCache | None = None) -> Iterator[None]:
-    """A generator, which must not hold a block open while it waits, enters one for each step with the same
-    `earlier`."""
+    """Take all weights to be unchanged inside the block, so that `weight_cache` keeps what is worked out from them.
+
+    Nested blocks share one cache. A generator must not hold a block open while it waits, so it enters one for each
+    step, with the same cache as `earlier`.
+    """
     token = _WEIGHT_CACHE.set(weight_cache() if earlier is None else earlier)
     try:
         yield

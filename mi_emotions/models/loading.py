@@ -20,7 +20,7 @@ from mi_emotions.store import rank
 
 AnyModel = Model | str | os.PathLike[str] | torch.nn.Module
 HEADROOM = 1.25
-"""Memory needed to run a model, as a multiple of its weights."""
+"""The memory that is needed to run a model, as a multiple of its weights."""
 
 
 def load(
@@ -39,7 +39,7 @@ def load(
         device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
         dtype: `auto` is bfloat16 where both the checkpoint and the hardware have it, and otherwise float32.
         revision: A commit, tag or branch of a hub model.
-        tokenizer: For a live model that does not say where its own is.
+        tokenizer: The tokenizer to use, for a live model that does not say where its own is.
 
     Example:
         >>> model = me.load("smollm2-360m", dtype="float32")
@@ -47,45 +47,56 @@ def load(
     if isinstance(model, Model):
         return model
     if isinstance(model, str | os.PathLike):
-        return _bridged(load_source(locate(os.fspath(model), revision), device, hardware.dtype_name(dtype), tokenizer))
+        source = locate(os.fspath(model), revision)
+        return _bridged(load_source(source, device, hardware.dtype_name(dtype), tokenizer))
     if (device, dtype, revision) != ("auto", "auto", None):
         raise InputError("A live model keeps its own device, dtype and revision: move or cast it first.")
     if hasattr(model, "get_base_model"):
-        model = _adapted(model)
+        model = _unwrap_peft(model)
     if isinstance(model, PreTrainedModel):
-        _require_runnable(model, public_name(model.name_or_path or type(model).__name__))
-        name = model.name_or_path or ""
-        if tokenizer is None and not name:
-            raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
-        tokenizer = load_tokenizer(locate(name)) if tokenizer is None else copy.deepcopy(tokenizer)
-        wrapped = _wrap(lens.sharing_weights(model), tokenizer, location(name) or type(model).__name__, None)
-        wrapped.follow(model)
-        return _bridged(wrapped)
+        return _from_transformers(model, tokenizer)
     return _from_lens(model, tokenizer)
 
 
+def _from_transformers(network: PreTrainedModel, tokenizer: Any) -> Model:
+    """Wrap a copy of a live transformers model, which shares its weights and follows later changes to it."""
+    name = network.name_or_path or ""
+    class_name = type(network).__name__
+    _require_runnable(network, public_name(name or class_name))
+    if tokenizer is None and not name:
+        raise InputError("This model does not say where its tokenizer is: pass `tokenizer=`.")
+    own_tokenizer = load_tokenizer(locate(name)) if tokenizer is None else copy.deepcopy(tokenizer)
+    model = _wrap(lens.sharing_weights(network), own_tokenizer, location(name) or class_name, revision=None)
+    model.follow(network)
+    return _bridged(model)
+
+
 def _from_lens(model: Any, tokenizer: Any) -> Model:
+    """Wrap a live `TransformerBridge` or `HookedTransformer`."""
     if not hasattr(model, "hook_dict"):
         raise InputError(f"Cannot load a {type(model).__name__}: give a name, a folder or a language model.")
     if tokenizer is None and model.tokenizer is None:
         raise InputError("This model has no tokenizer: pass `tokenizer=`.")
-    words = copy.deepcopy(model.tokenizer if tokenizer is None else tokenizer)
-    if tokenizer is None and words.name_or_path:  # TransformerLens makes a tokenizer add a BOS that it never had
+    own_tokenizer = copy.deepcopy(model.tokenizer if tokenizer is None else tokenizer)
+    if tokenizer is None and own_tokenizer.name_or_path:
+        # TransformerLens makes a tokenizer add a BOS that it never had.
         with suppress(InputError):
-            original = load_tokenizer(locate(words.name_or_path))
-            words.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
-    return Model(model, lens.unbridged(model), words, location(model.cfg.tokenizer_name or model.cfg.model_name), None)
+            original = load_tokenizer(locate(own_tokenizer.name_or_path))
+            own_tokenizer.backend_tokenizer.post_processor = original.backend_tokenizer.post_processor
+    network = lens.unbridged(model)
+    name = model.cfg.tokenizer_name or model.cfg.model_name
+    return Model(model, network, own_tokenizer, location(name), revision=None)
 
 
-def _adapted(model: Any) -> Any:
-    """A `PeftModel` puts its adapters inside the transformers model, unless they are learned prompts."""
+def _unwrap_peft(model: Any) -> Any:
+    """Return the transformers model inside a `PeftModel`. It holds the adapters, unless they are learned prompts."""
     for config in model.peft_config.values():
         adapters.require_adapter_of_weights(config)
     return model.get_base_model()
 
 
-def _require_runnable(network: Any, name: str) -> None:
-    """Before anything is copied or run."""
+def _require_runnable(network: torch.nn.Module, name: str) -> None:
+    """Refuse a network whose weights are offloaded or in 8 bits. Call this before anything is copied or run."""
     if any(weight.is_meta for weight in network.parameters()):
         raise InputError(f"Some weights of {name} are offloaded. It must fit whole: try dtype bfloat16, or device cpu.")
     if any(type(weight).__name__ == "Int8Params" for weight in network.parameters()):
@@ -96,38 +107,47 @@ def _require_runnable(network: Any, name: str) -> None:
 
 
 def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, precise: bool = False) -> Model:
-    """With dtype `auto`, a checkpoint stored in bfloat16 runs in it where the hardware has it, unless `precise`
-    asks for float32. Whatever does not fit in float32 runs in bfloat16."""
+    """Load the model and tokenizer that a source's files hold. A `tokenizer` that is given replaces the source's.
+
+    With dtype `auto`, a checkpoint stored in bfloat16 runs in it where the hardware has it, unless `precise` asks for
+    float32. Whatever does not fit in float32 runs in bfloat16.
+    """
     if dtype not in ("auto", *hardware.DTYPES):
         raise InputError(f"Unknown dtype {dtype!r}: use auto, {', '.join(hardware.DTYPES)}.")
-    place = hardware.pick_device(device)
-    chosen = hardware.DTYPES.get(dtype)
-    if chosen is None:
-        is_native = source.config().dtype == torch.bfloat16 and hardware.has_bfloat16(place)
-        is_wanted = precise or not is_native
-        chosen = torch.float32 if is_wanted and _fits_in_float32(source, device) else torch.bfloat16
-    words = load_tokenizer(source) if tokenizer is None else copy.deepcopy(tokenizer)
-    is_spread = len(_devices(device)) > 1 and _bytes(source, chosen) > hardware.free_memory(place)
-    network = _read_network(source, words, chosen, "auto" if is_spread else place)
-    model = _wrap(network, words, source.location, source.revision if tokenizer is None else None)
+    torch_device = hardware.pick_device(device)
+    torch_dtype = hardware.DTYPES.get(dtype)
+    if torch_dtype is None:
+        is_bfloat16_native = source.config().dtype == torch.bfloat16 and hardware.has_bfloat16(torch_device)
+        wants_float32 = precise or not is_bfloat16_native
+        torch_dtype = torch.float32 if wants_float32 and _fits_in_float32(source, device) else torch.bfloat16
+
+    own_tokenizer = load_tokenizer(source) if tokenizer is None else copy.deepcopy(tokenizer)
+    has_several_gpus = len(_devices(device)) > 1
+    is_spread = has_several_gpus and _bytes_needed(source, torch_dtype) > hardware.free_memory(torch_device)
+    network = _read_network(source, own_tokenizer, torch_dtype, "auto" if is_spread else torch_device)
+
+    revision = source.revision if tokenizer is None else None
+    model = _wrap(network, own_tokenizer, source.location, revision)
     model.asked_dtype = dtype
     model.loaded_weights = model.weights_digest()
-    if dtype == "auto" and chosen != torch.float32:
+    if dtype == "auto" and torch_dtype != torch.float32:
 
         def reload() -> Model | None:
-            is_possible = not model.is_edited and _fits_in_float32(source, device)
-            return load_source(source, device, "float32", tokenizer) if is_possible else None
+            if model.is_edited or not _fits_in_float32(source, device):
+                return None
+            return load_source(source, device, "float32", tokenizer)
 
         model.reload_in_float32 = reload
     return model
 
 
 def _read_network(source: Source, tokenizer: Any, dtype: torch.dtype, device_map: str | torch.device) -> Any:
-    """The transformers model in the source's files. An adapter is applied to the class that it was trained on."""
+    """Return the transformers model in the source's files. An adapter is applied to the class it was trained on."""
     adapter = adapters.read_adapter(source) if source.base else {}
-    is_on_wrapper = adapters.is_multimodal(adapter) and _is_multimodal(source)
-    network, report = (source.base or source).pretrained(
-        AutoModelForImageTextToText if is_on_wrapper else _loader(source),
+    adapts_multimodal_class = adapters.is_multimodal(adapter) and _is_multimodal(source)
+    base = source if source.base is None else source.base
+    network, report = base.pretrained(
+        AutoModelForImageTextToText if adapts_multimodal_class else _auto_class(source),
         dtype=dtype,
         device_map=device_map,
         use_safetensors=True,
@@ -138,22 +158,25 @@ def _read_network(source: Source, tokenizer: Any, dtype: torch.dtype, device_map
     _require_runnable(network, source.name)
     if not adapter:
         return network
-    trained_on = network if is_on_wrapper else _language_model(network, source.location)
+    trained_on = network if adapts_multimodal_class else _language_model(network, source.location)
     return adapters.apply_adapter(trained_on, source, adapter, tokenizer)
 
 
-def _wrap(network: Any, tokenizer: Any, name: str, revision: str | None) -> Model:
+def _wrap(network: PreTrainedModel, tokenizer: Any, name: str, revision: str | None) -> Model:
     return Model(None, _language_model(network, name), tokenizer, name, revision)
 
 
-def _language_model(network: Any, name: str) -> Any:
-    """The network itself, or the text tower of a multimodal one, once that is seen to give the same logits."""
+def _language_model(network: PreTrainedModel, name: str) -> Any:
+    """Return the network itself, or the text tower of a multimodal one, once that is seen to give the same logits."""
     if network.get_output_embeddings() is None or network.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
     try:
-        tower, ids = lens.text_tower(network), torch.arange(2, 6, device=network.device)[None]
-        with torch.no_grad():
-            error = relative_error(tower(ids).logits[0], network(ids).logits[0]) if tower is not network else 0
+        tower = lens.text_tower(network)
+        ids = torch.arange(2, 6, device=network.device)[None]  # any few tokens will do
+        error = 0.0
+        if tower is not network:
+            with torch.no_grad():
+                error = relative_error(tower(ids).logits[0], network(ids).logits[0])
     except Exception as failure:  # each multimodal wrapper fails in its own way
         if hardware.is_out_of_memory(failure):
             raise
@@ -166,7 +189,7 @@ def _language_model(network: Any, name: str) -> Any:
 
 
 def _bridged(model: Model) -> Model:
-    """So that a model that TransformerLens cannot run is refused at once."""
+    """Build the model's `TransformerBridge` now, so that one that TransformerLens cannot run is refused at once."""
     model.lens  # noqa: B018
     return model
 
@@ -176,22 +199,29 @@ def _is_multimodal(source: Source) -> bool:
     return config.get_text_config() is not config
 
 
-def _loader(source: Source) -> Any:
-    is_wrapper = _is_multimodal(source) and type(source.config()) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+def _auto_class(source: Source) -> Any:
+    """Return the class of transformers that loads this source: the one for causal language models, where it can."""
+    is_only_multimodal = _is_multimodal(source) and type(source.config()) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if is_only_multimodal else AutoModelForCausalLM
 
 
 def _devices(device: str) -> list[torch.device]:
-    """`auto` spreads one process over all GPUs, if it does not fit on one. Under a launcher each process has one."""
-    if device == "auto" and torch.cuda.device_count() > 1 and rank()[1] == 1:
-        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    """Return the devices that this process may use.
+
+    `auto` spreads a model over all GPUs, if it does not fit on one. Under a launcher each process has one GPU.
+    """
+    if device == "auto" and torch.cuda.device_count() > 1:
+        _, process_count = rank()
+        if process_count == 1:
+            return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [hardware.pick_device(device)]
 
 
-def _bytes(source: Source, dtype: torch.dtype) -> float:
+def _bytes_needed(source: Source, dtype: torch.dtype) -> float:
+    """Return the memory that is needed to run the source's model in this dtype, without loading its weights."""
     with init_empty_weights():
         try:
-            skeleton = _loader(source).from_config(source.config(), trust_remote_code=False)
+            skeleton = _auto_class(source).from_config(source.config(), trust_remote_code=False)
         except ValueError as error:
             raise InputError(f"{source.name} is not a causal language model.") from error
         except ImportError as error:
@@ -201,4 +231,4 @@ def _bytes(source: Source, dtype: torch.dtype) -> float:
 
 
 def _fits_in_float32(source: Source, device: str) -> bool:
-    return _bytes(source, torch.float32) < sum(map(hardware.free_memory, _devices(device)))
+    return _bytes_needed(source, torch.float32) < sum(map(hardware.free_memory, _devices(device)))

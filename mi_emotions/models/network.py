@@ -1,4 +1,4 @@
-"""A model's weights: who they are, and which of the two backends runs them."""
+"""A model's weights: their identity, and whether the packed or the hooked backend runs them."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,17 +25,40 @@ from mi_emotions.models.model_id import ModelId, require_layer
 from mi_emotions.models.packed_backend import PackedBackend
 from mi_emotions.models.tokenizing import require_faithful
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 MAX_BATCH = 128
 CACHE_BYTES = 1 << 30
 """What the keys and values of one batch of replies may take on a CPU, or as much as the weights if that is more.
 On any device, at most half of what is free."""
+PROMPT_LIMIT_STEP = 1024
+"""The limit that memory puts on a prompt's tokens is rounded down to a multiple of this."""
+MIN_PROMPT_LIMIT = 4096
+"""That limit is never lower than this."""
 
 log = logging.getLogger(__name__)
 
 
+class _ModuleState(NamedTuple):
+    """What is compared to notice that a user has changed a transformers model, other than in its weights' values."""
+
+    hooks: list[Any]
+    switches: list[tuple[str, ...]]
+    object_ids: list[int]
+    """The `id` of each of its modules, parameters and buffers."""
+
+
+def _state_of(network: torch.nn.Module) -> _ModuleState:
+    parts = chain(network.modules(), network.parameters(), network.buffers())
+    return _ModuleState(lens.user_hooks(network), lens.switches(network), list(map(id, parts)))
+
+
 class Network:
+    """A model's weights and tokenizer, their identity, and the backends that run them. `Model` builds on it."""
+
     def __init__(self, hooked: Any, network: Any, tokenizer: Any, location: str, revision: str | None) -> None:
-        """One of `hooked` and `network` may be None."""
+        """Take a TransformerLens model as `hooked`, a transformers model as `network`, or both on the same weights."""
         if hooked is not None:
             self.lens = hooked
         self.network: Any | None = network
@@ -43,28 +66,36 @@ class Network:
         self.location = location
         self.name = public_name(location)
         require_faithful(tokenizer, self.name)
-        config = network.config if hooked is None else None
-        sizes = [getattr(config, name, 0) for name in ("num_hidden_layers", "hidden_size", "max_position_embeddings")]
-        sizes = sizes if all(sizes) else [self.lens.cfg.n_layers, self.lens.cfg.d_model, self.lens.cfg.n_ctx]
-        self.n_layers: int = sizes[0]
-        self.d_model: int = sizes[1]
-        self.chat, self.stops = Chat(tokenizer, sizes[2]), lens.stop_ids(hooked or network, tokenizer)
+        n_layers, d_model, n_ctx = self._sizes(network.config if hooked is None else None)
+        self.n_layers: int = n_layers
+        self.d_model: int = d_model
+        self.chat = Chat(tokenizer, n_ctx)
+        self.stops = lens.stop_ids(network if hooked is None else hooked, tokenizer)
         self.reload_in_float32: Callable[[], Any] | None = None
+        """Loads a float32 twin, or gives None if it cannot. It is set only if `load` chose a lower precision."""
         self.asked_dtype = hardware.dtype_name(self.dtype)
         self.checked = False
+        """Whether it has passed the checks that come before an experiment."""
         self.known_to_pack = False
-        """Whether the packed path has agreed with the plain one before, on these weights and libraries."""
+        """Whether the packed backend has agreed with the hooked one before, on these weights and libraries."""
         self.why_not_packed = ""
         self.chat.max_tokens = min(self.chat.max_tokens, self._longest_prompt())
         self.loaded_weights: str | None = None
-        """For a model that was read from files, its `weights_digest` at that time."""
+        """The `weights_digest` that it had when it was read from files, if it was."""
         self._revision = revision
         self._ids: dict[str, ModelId] = {}
         """Each identity that it has had, by its `weights_digest`."""
         self._followed: Any = None
-        self._followed_state: tuple[list[Any], ...] = ([],)
+        self._followed_state = _ModuleState(hooks=[], switches=[], object_ids=[])
         if hooked is None:
             self.follow(network)
+
+    def _sizes(self, config: "PreTrainedConfig | None") -> list[int]:
+        """Return the depth, width and context length from a transformers config, or from the lens if any is missing."""
+        sizes = [getattr(config, name, 0) for name in ("num_hidden_layers", "hidden_size", "max_position_embeddings")]
+        if all(sizes):
+            return sizes
+        return [self.lens.cfg.n_layers, self.lens.cfg.d_model, self.lens.cfg.n_ctx]
 
     def __repr__(self) -> str:
         return f"Model({self.name}, {self.n_layers} layers, width {self.d_model}, {self.dtype}, {self.device})"
@@ -90,17 +121,26 @@ class Network:
         return next(self._weights()).device
 
     def _longest_prompt(self) -> int:
-        """Two full masks of a prompt, and its residual stream at every layer, must fit in a quarter of memory."""
-        room, per_token = hardware.total_memory(self.device) / 4, 4 * self.n_layers * self.d_model
-        return max(1024 * int(((per_token**2 + 64 * room) ** 0.5 - per_token) / 32 / 1024), 4096)
+        """Return the most tokens that a prompt may have.
 
-    def follow(self, original: Any) -> None:
-        """We run copies of a transformers model, so they are made again when its hooks, modules or switches change."""
+        Two full masks of a prompt, and its residual stream at every layer, must fit in a quarter of memory.
+        """
+        room = hardware.total_memory(self.device) / 4
+        bytes_per_token = 4 * self.n_layers * self.d_model
+        # This solves 16 * tokens**2 + bytes_per_token * tokens = room.
+        tokens = ((bytes_per_token**2 + 64 * room) ** 0.5 - bytes_per_token) / 32
+        return max(PROMPT_LIMIT_STEP * int(tokens / PROMPT_LIMIT_STEP), MIN_PROMPT_LIMIT)
+
+    def follow(self, original: torch.nn.Module) -> None:
+        """Keep track of a transformers model from now on.
+
+        We run copies of it, so `refresh` makes them again when its hooks, modules or switches change.
+        """
         self._followed = original
         self._followed_state = _state_of(original)
 
     def refresh(self) -> None:
-        """Catch up with the model that is followed. Nobody can change it while its weights are `frozen_weights`."""
+        """Catch up with the model that is followed. Nobody can change it inside a `frozen_weights` block."""
         if self._followed is None or self in weight_cache():
             return
         state = _state_of(self._followed)
@@ -109,37 +149,41 @@ class Network:
         self._followed_state = state
         if self._followed is not self.network:
             self.network = lens.text_tower(lens.sharing_weights(self._followed))
-        self.checked = self.known_to_pack = False
-        for name in ("lens", "packed", "unrecovered"):
-            vars(self).pop(name, None)
+        self.checked = False
+        self.known_to_pack = False
+        for cached_name in ("lens", "packed", "unrecovered"):
+            vars(self).pop(cached_name, None)
 
     def user_hooks(self) -> list[Any]:
-        """The hooks that the user has put on the model or on its lens."""
+        """Return the hooks that the user has put on the model or on its lens."""
         self.refresh()
-        on_lens = lens.user_hooks(self.lens) if "lens" in vars(self) else []
-        return [*self._followed_state[0], *on_lens]
+        is_lens_built = "lens" in vars(self)
+        on_lens = lens.user_hooks(self.lens) if is_lens_built else []
+        return [*self._followed_state.hooks, *on_lens]
 
     def is_hooked(self) -> bool:
         return bool(self.user_hooks())
 
     def weights_digest(self) -> str:
-        """A hash of the weights, config and switches as they are now. It reads every weight, but only once while they
-        are `frozen_weights`."""
+        """Return a hash of the weights, config and switches as they are now.
+
+        It reads every weight, but only once inside a `frozen_weights` block.
+        """
         self.refresh()
-        known = weight_cache()
-        if self not in known:
-            known[self] = self._hash()
-        return known[self]
+        cache = weight_cache()
+        if self not in cache:
+            cache[self] = self._hash()
+        return cache[self]
 
     def _hash(self) -> str:
         config = self.lens.cfg.to_dict() if self.network is None else self.network.config.to_dict()
         settings = {name: str(value) for name, value in config.items() if name != "_name_or_path"}
         tensors = [hashing.exact_digest(tensor) for tensor in chain(self._weights(), self._module.buffers())]
-        switches = lens.switches(self.network) if self.network else []
+        switches = [] if self.network is None else lens.switches(self.network)
         return digest(tensors, sorted(settings.items()), switches)
 
     def key(self) -> str:
-        """A hash of all that decides the activations of given token ids."""
+        """Return a hash of all that decides the activations of given token ids."""
         return digest(self.weights_digest(), self.device.type, hardware.rounds_float32(self.device))
 
     @property
@@ -149,13 +193,19 @@ class Network:
 
     @property
     def id(self) -> ModelId:
-        """Which weights these are now. Once they are edited, they no longer have their files' revision."""
-        weights = self.weights_digest()
-        if weights not in self._ids:
-            fingerprint = hashing.fingerprint(self._module)
-            sample = hashing.sample_fingerprint(self._weights())
-            self._ids[weights] = ModelId(self.name, None, fingerprint, self.d_model, self.n_layers, sample=sample)
-        return replace(self._ids[weights], revision=self._revision if weights == self.loaded_weights else None)
+        """The identity of the weights as they are now. Once edited, they no longer have their files' revision."""
+        weights_hash = self.weights_digest()
+        if weights_hash not in self._ids:
+            self._ids[weights_hash] = ModelId(
+                name=self.name,
+                revision=None,
+                fingerprint=hashing.fingerprint(self._module),
+                width=self.d_model,
+                n_layers=self.n_layers,
+                sample=hashing.sample_fingerprint(self._weights()),
+            )
+        revision = self._revision if weights_hash == self.loaded_weights else None
+        return replace(self._ids[weights_hash], revision=revision)
 
     def require_own(self, owner: ModelId, what: str) -> None:
         """Refuse a thing that was made on another model. One made on this model before an edit in place is its own."""
@@ -165,15 +215,17 @@ class Network:
 
     @property
     def tolerance(self) -> float:
+        """The largest relative error that is put down to rounding, in this dtype and on this device."""
         return tolerance(self.dtype, self.device)
 
     @cached_property
     def unrecovered(self) -> float:
+        """The share of the gap between two prompts that is left when every position is patched."""
         return unrecovered(HookedBackend(self.lens), self.chat, self.n_layers)
 
     @cached_property
     def packed(self) -> PackedBackend | None:
-        """The packed path, if this architecture runs on it and gives the plain path's answers."""
+        """The packed backend, if this architecture runs on it and it gives the hooked backend's answers."""
         try:
             return self._checked_packed()
         except Unsupported as reason:
@@ -183,6 +235,7 @@ class Network:
         return None
 
     def _checked_packed(self) -> PackedBackend:
+        """Return a packed backend that agrees with the hooked one, or raise `Unsupported` with the reason."""
         if self.network is None:
             raise Unsupported("it is no transformers model")
         if self.known_to_pack:
@@ -203,27 +256,30 @@ class Network:
 
     @property
     def backend(self) -> Backend:
+        """The packed backend where there is one and the user has no hooks, and otherwise the hooked one."""
         packed = None if self.is_hooked() else self.packed
-        return packed or HookedBackend(self.lens)
+        return HookedBackend(self.lens) if packed is None else packed
 
     def require_layer(self, layer: int) -> int:
-        return require_layer(int(expect(layer, Integral, "layer", "a whole number")), self.n_layers, self.name)
+        """Return the layer as an `int`, or refuse it if the model has no such layer."""
+        expect(layer, Integral, "layer", "a whole number")
+        return require_layer(int(layer), self.n_layers, self.name)
 
     def batch_size(self, length: int) -> int:
-        """How many replies of this length, with their prompts, to generate at once."""
+        """Return how many replies to generate at once, if each has `length` tokens with its prompt."""
         cfg = self.lens.cfg
-        per_token = 2 * self.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+        key_value_heads = cfg.n_key_value_heads or cfg.n_heads
+        numbers_per_token = 2 * self.n_layers * key_value_heads * cfg.d_head  # the KV cache
         if isinstance(self.backend, HookedBackend):
-            per_token += 2 * cfg.n_heads * length if hasattr(self.lens, "original_model") else 2 * cfg.d_vocab
+            is_a_bridge = hasattr(self.lens, "original_model")
+            if is_a_bridge:
+                numbers_per_token += 2 * cfg.n_heads * length  # attention scores and patterns
+            else:
+                numbers_per_token += 2 * cfg.d_vocab  # logits at every position
+
         room = hardware.free_memory(self.device) // 2
         if self.device.type == "cpu":
-            room = min(room, max(CACHE_BYTES, sum(weight.nbytes for weight in self._weights())))
-        return max(1, min(MAX_BATCH, room // (per_token * length * self.dtype.itemsize)))
-
-
-def _state_of(network: Any) -> tuple[list[Any], ...]:
-    return (
-        lens.user_hooks(network),
-        lens.switches(network),
-        [*map(id, chain(network.modules(), network.parameters(), network.buffers()))],
-    )
+            weight_bytes = sum(weight.nbytes for weight in self._weights())
+            room = min(room, max(CACHE_BYTES, weight_bytes))
+        bytes_per_reply = numbers_per_token * length * self.dtype.itemsize
+        return max(1, min(MAX_BATCH, room // bytes_per_reply))

@@ -10,10 +10,17 @@ onednn_layout = getattr(torch.ops.mkldnn, "_reorder_linear_weight", None)
 
 
 def cpu_has_bfloat16() -> bool:
-    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return False if is_supported is None else is_supported()
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    """If they cannot be listed, the module is taken to have one, which turns off the packed path and the store."""
-    tables = [getattr(module, name, {0: forward_hooks.__name__}) for name in ("_forward_hooks", "_forward_pre_hooks")]
-    return [hook for table in tables for hook in list(table.values())]
+    """Return a new list of a module's forward hooks and forward pre-hooks.
+
+    If they cannot be listed, the module is taken to have one, which turns off the packed backend and the store.
+    """
+    stand_in = {0: forward_hooks.__name__}
+    hooks = []
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        hooks += getattr(module, name, stand_in).values()
+    return hooks

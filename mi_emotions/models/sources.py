@@ -17,10 +17,13 @@ from mi_emotions.models.aliases import ALIASES, GATED, full_name, location, publ
 ADAPTER = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_FILES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
+"""The endings of the files from which a folder's revision is hashed."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """The files of a model or an adapter, in a folder of the user's or in the hub's cache."""
+
     location: str
     """The hub id or the folder's path."""
     revision: str
@@ -35,29 +38,38 @@ class Source:
         return public_name(self.location)
 
     def config(self) -> Any:
+        """Return the transformers config of the model, or of an adapter's base model."""
         from transformers import AutoConfig  # which imports torch
 
-        return self.base.config() if self.base else self._read(AutoConfig, self.folder)
+        if self.base:
+            return self.base.config()
+        return self._read(AutoConfig, self.folder)
 
     def file(self, name: str, may_download: bool = True) -> Path | None:
-        """One of the model's files, if it has it. The hub is asked only until it has answered once."""
+        """Return the path of one of the model's files, if it has it. The hub is asked only until it has answered."""
         if self.on_hub and may_download and try_to_load_from_cache(self.location, name, revision=self.revision) is None:
             with suppress(OSError, EntryNotFoundError):
                 hf_hub_download(self.location, name, revision=self.revision)
-        return self.folder / name if (self.folder / name).exists() else None
+        path = self.folder / name
+        return path if path.exists() else None
 
     def pretrained(self, loader: Any, **options: Any) -> Any:
-        """`loader.from_pretrained`, which asks the hub only while files are missing."""
+        """Return what `loader.from_pretrained` loads from this source. The hub is asked only if files are missing."""
         if self.on_hub and not self._is_downloaded():
             return self._read(loader, self.name, revision=self.revision, **options)
         return self._read(loader, self.folder, **options)
 
     def _is_downloaded(self) -> bool:
+        """Whether the folder holds all the weights and a vocabulary."""
         shards = list(self.folder.glob("model-*-of-*.safetensors"))
-        all_shards = bool(shards) and len(shards) == int(shards[0].stem.rpartition("-")[2])
-        weights = all_shards or (self.folder / "model.safetensors").exists()
-        vocabulary = any(any(self.folder.glob(name)) for name in ("tokenizer.json", "tokenizer.model", "vocab.*"))
-        return weights and vocabulary
+        has_all_shards = False
+        if shards:
+            _, _, shard_count = shards[0].stem.rpartition("-")
+            has_all_shards = len(shards) == int(shard_count)
+        has_weights = has_all_shards or (self.folder / "model.safetensors").exists()
+        vocabulary_files = ("tokenizer.json", "tokenizer.model", "vocab.*")
+        has_vocabulary = any(any(self.folder.glob(pattern)) for pattern in vocabulary_files)
+        return has_weights and has_vocabulary
 
     def _read(self, loader: Any, where: str | Path, **options: Any) -> Any:
         try:
@@ -71,25 +83,38 @@ def locate(model: str, revision: str | None = None) -> Source:
     name = full_name(model)
     folder = Path(name).expanduser()
     if name == model and folder.is_dir():
-        if not any((folder / file).exists() for file in ("config.json", ADAPTER)):
-            raise InputError(f"The folder {model} holds no config.json, so it is not a transformers model.")
-        base = _base_of(folder)
-        found = file_digest(*sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES))
-        found = digest(found, base.revision) if base else found
-        if revision not in (None, found):
-            raise InputError(f"The files in {model} have revision {found}, not the {revision} asked for.")
-        return Source(location(model), found, folder, on_hub=False, base=base)
+        return _locate_folder(model, folder, revision)
+    return _locate_on_hub(name, revision)
+
+
+def _locate_folder(model: str, folder: Path, revision: str | None) -> Source:
+    """Return the source in the folder that the user named `model`. Its revision is a hash of its files and base."""
+    if not any((folder / file).exists() for file in ("config.json", ADAPTER)):
+        raise InputError(f"The folder {model} holds no config.json, so it is not a transformers model.")
+    base = _base_of(folder)
+    files = sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES)
+    folder_revision = file_digest(*files)
+    if base:
+        folder_revision = digest(folder_revision, base.revision)
+    if revision not in (None, folder_revision):
+        raise InputError(f"The files in {model} have revision {folder_revision}, not the {revision} asked for.")
+    return Source(location(model), folder_revision, folder, on_hub=False, base=base)
+
+
+def _locate_on_hub(name: str, revision: str | None) -> Source:
+    """Return the source of a hub model. Only its config is downloaded, and only if that is not in the cache."""
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(config, str):
-            config = hf_hub_download(name, "config.json", revision=revision)
+        config_path = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(config_path, str):
+            config_path = hf_hub_download(name, "config.json", revision=revision)
     except (OSError, ValueError) as error:
-        raise InputError(_why_not(name, error)) from error
-    snapshot = Path(config).parent
+        raise InputError(_why_not_found(name, error)) from error
+    snapshot = Path(config_path).parent  # the cache names this folder after the commit
     return Source(name, snapshot.name, snapshot, on_hub=True)
 
 
 def _base_of(folder: Path) -> Source | None:
+    """Return the source of the base model of the adapter in a folder, or None if the folder holds no adapter."""
     if not (folder / ADAPTER).exists():
         return None
     if any(folder.glob("model*.safetensors")):
@@ -101,17 +126,19 @@ def _base_of(folder: Path) -> Source | None:
         raise InputError(f"{folder.name} has no {ADAPTER_WEIGHTS}. Pickled adapters are not read.")
     with blaming(f"The base model of the adapter {folder.name}"):
         try:
-            about = json.loads((folder / ADAPTER).read_bytes())
+            adapter_config = json.loads((folder / ADAPTER).read_bytes())
         except ValueError as error:
             raise InputError(f"{ADAPTER} is damaged.") from error
-        if not (name := about.get("base_model_name_or_path")):
+        base_name = adapter_config.get("base_model_name_or_path")
+        if not base_name:
             raise InputError(f"It is not named. Give it as base_model_name_or_path in {ADAPTER}.")
-        if (Path(name).expanduser() / ADAPTER).exists():
+        if (Path(base_name).expanduser() / ADAPTER).exists():
             raise InputError("It is an adapter too. Merge that one into its own base first.")
-        return locate(name, about.get("revision"))
+        return locate(base_name, adapter_config.get("revision"))
 
 
-def _why_not(name: str, error: Exception) -> str:
+def _why_not_found(name: str, error: Exception) -> str:
+    """Return the message that tells a user why the hub gave no config for this name, and what to do."""
     if isinstance(error, GatedRepoError) or name in (ALIASES[alias] for alias in GATED):
         ungated = ", ".join(alias for alias in ALIASES if alias not in GATED)
         return (
@@ -122,5 +149,5 @@ def _why_not(name: str, error: Exception) -> str:
         return f"{name} has no config.json. If it is an adapter, download it with `hf download`, and name its folder."
     if name in ALIASES.values():
         return f"Cannot download {name}: the Hugging Face Hub is out of reach or refused it."
-    doubt = "" if isinstance(error, RepositoryNotFoundError | ValueError) else " within reach"
-    return f"Unknown model {name!r}: not a folder, a hub id{doubt} or an alias ({', '.join(ALIASES)})."
+    within_reach = "" if isinstance(error, RepositoryNotFoundError | ValueError) else " within reach"
+    return f"Unknown model {name!r}: not a folder, a hub id{within_reach} or an alias ({', '.join(ALIASES)})."
