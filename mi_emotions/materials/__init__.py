@@ -1,1 +1,1 @@
-"""What several experiments work on: a study's stories, their tokens, and its triples of good, bad and neutral news."""
+"""What several experiments work on: stories, their tokens, and triples of good, bad and neutral news."""
