@@ -1,12 +1,17 @@
-"""Does steering change an outcome? Find the fluent range on some prompts, and measure it with controls on the
-others."""
+"""Does steering change an outcome?
+
+The range of strengths in which replies stay fluent is found on some prompts, the tuning prompts. The dose-response is
+then measured on the others, beside control directions and a positive control, which asks for each end in words.
+The tables here are those of `TrialRunner.run`, with a row for each trial.
+"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 from pydantic import BaseModel
 
 from mi_emotions.errors import InputError
@@ -15,27 +20,39 @@ from mi_emotions.methods.splits import first_uses
 from mi_emotions.methods.statistics import ALPHA, Estimate, permutation_p, show_p
 from mi_emotions.methods.trials import SEEDS_APART, Asked, Intervention, Trial, TrialRunner
 from mi_emotions.methods.verdicts import Verdict, decide
+from mi_emotions.models.edits import Edit
 
-CONTROLS, CONTROL_PROMPTS = 19, 8
-"""Control directions, and the prompts on which they and the real direction are ranked."""
+CONTROLS = 19
+"""The number of random control directions."""
+CONTROL_PROMPTS = 8
+"""The number of prompts on which the control directions and the real direction are ranked."""
 MATTERS = 0.3
 """To refute an effect, a rank correlation of this size must be ruled out. That alone is not enough, since prompts that
 differ widely make it small."""
-MIN_UNITS, TUNING_EVERY, FLUENCY_LIMIT = 8, 4, 1.5
+MIN_UNITS = 8
+"""The fewest prompts or seeds that a verdict needs."""
+TUNING_EVERY = 4
+"""One prompt in this many is a tuning prompt."""
+FLUENCY_LIMIT = 1.5
+"""Replies are fluent while their perplexity and repetition stay under this multiple of the baseline's."""
 SLIGHT_REPETITION = 0.15
-"""A smaller share counts as this one. In short replies, one repeated word would otherwise end the fluent range."""
+"""A smaller share of repeated tokens counts as this one. In short replies, one repeated word would otherwise end the
+fluent range."""
 TOO_FEW = f"A verdict needs {MIN_UNITS} different prompts or seeds beside those that the range was chosen on."
 
 
 @dataclass(frozen=True)
 class Range:
+    """The strengths at which one intervention was tried, and those of them that can be used."""
+
     usable: Sequence[float]
     """The strengths that stayed fluent."""
     tried: Sequence[float]
-    """Those, and the first on each side that did not."""
+    """The strengths that stayed fluent, and the first on each side that did not."""
 
     @property
     def ends(self) -> tuple[float, float]:
+        """The lowest and the highest usable strength. A side that has none ends at 0."""
         return min([0, *self.usable]), max([0, *self.usable])
 
 
@@ -43,85 +60,141 @@ class DoseResponse(BaseModel):
     """How closely an outcome follows strength over a range, and the controls. Format 1 has only some of these."""
 
     units: int
+    """The number of prompts or seeds."""
     usable: Sequence[float] = (0, 0)
+    """The low and the high end of the range of strengths."""
     share_of_norm: float | None = None
-    """Of strength 1."""
+    """The norm of the steering vector at strength 1, over the mean norm of the residual stream."""
     not_fluent: Sequence[float] = ()
+    """The strengths within the range at which the replies were not fluent."""
     rho: Estimate
+    """Spearman's ρ of the outcome with strength."""
     rho_negative: Estimate = Estimate(None)
+    """Spearman's ρ over the strengths up to 0."""
     rho_positive: Estimate = Estimate(None)
+    """Spearman's ρ over the strengths from 0 up."""
     rho_random: list[float | None]
+    """Spearman's ρ along each control direction."""
     span: Estimate = Estimate(None)
     """The outcome at the high end less that at the low end."""
     fluent_span: Estimate = Estimate(None)
-    """The same, less what the change in perplexity predicts."""
+    """The span, less what the change in perplexity predicts."""
     control_spans: Sequence[float] = ()
+    """The span of each control direction."""
     rank_p: float | None = None
+    """The rank p of the span among those of the control directions."""
     shift_low: Estimate = Estimate(None)
+    """The outcome at the low end, less the baseline's."""
     shift_high: Estimate = Estimate(None)
+    """The outcome at the high end, less the baseline's."""
     ask_low: Estimate = Estimate(None)
+    """The outcome when the prompt asks for a low one, less the baseline's."""
     ask_high: Estimate = Estimate(None)
+    """The outcome when the prompt asks for a high one, less the baseline's."""
     ask_span: Estimate = Estimate(None)
+    """The outcome when the prompt asks for a high one, less that when it asks for a low one."""
     ablation: Estimate = Estimate(None)
+    """The outcome when the direction is ablated, less the baseline's."""
 
 
 def seeded(prompts: Sequence[Asked], seed: int, keys: Iterable[str] | None = None) -> dict[int, int]:
-    """The place of each different prompt, by its seed, which is the same under every condition."""
-    places = np.flatnonzero(first_uses([key] for key in keys or map(str, prompts))).tolist()
-    if len(places) < 2:
+    """Give each different prompt a seed, which is the same under every condition, and return its index by that seed.
+
+    Prompts are told apart by their `keys`, or by their text if there are none.
+    """
+    if not keys:
+        keys = map(str, prompts)
+    is_first_use = first_uses([key] for key in keys)
+    indices = np.flatnonzero(is_first_use).tolist()
+    if len(indices) < 2:
         raise InputError("Steering needs at least two different prompts: one to choose on, and one to report.")
-    return dict(enumerate(places, seed * SEEDS_APART))
+    return dict(enumerate(indices, start=seed * SEEDS_APART))
 
 
 def split(seeds: Iterable[int]) -> tuple[list[int], list[int]]:
-    """Those to choose on, and those to report."""
-    listed = list(seeds)
-    return listed[::TUNING_EVERY], [seed for at, seed in enumerate(listed) if at % TUNING_EVERY]
+    """Return the seeds of the tuning prompts, on which a range is chosen, and those of the prompts to report."""
+    seeds = list(seeds)
+    tuning = seeds[::TUNING_EVERY]
+    reported = [seed for index, seed in enumerate(seeds) if index % TUNING_EVERY != 0]
+    return tuning, reported
 
 
-def ratios(rows: Any, baseline: Any) -> tuple[float, float]:
-    """Perplexity's geometric mean and repetition's mean, as multiples of the baseline's."""
-    perplexity = np.exp(np.log(rows["perplexity"]).mean() - np.log(baseline["perplexity"]).mean())
-    return perplexity, max(rows["repetition"].mean(), SLIGHT_REPETITION) / max(
-        baseline["repetition"].mean(), SLIGHT_REPETITION
-    )
+def _rows_of(table: pd.DataFrame, condition: str) -> pd.DataFrame:
+    return table.loc[table["condition"] == condition]
 
 
-def is_fluent(rows: Any, baseline: Any) -> bool:
-    """Replies that dwindle to a few words have low perplexity and no repetition, so length counts too."""
-    long_enough = rows["tokens"].mean() >= baseline["tokens"].mean() / 2
+def _column_mean(rows: pd.DataFrame, column: str) -> float:
+    return rows.loc[:, column].mean()
+
+
+def ratios(rows: pd.DataFrame, baseline: pd.DataFrame) -> tuple[float, float]:
+    """Return the rows' geometric mean perplexity and their mean repetition, as multiples of the baseline's."""
+    log_perplexity = np.log(rows["perplexity"]).mean()
+    baseline_log_perplexity = np.log(baseline["perplexity"]).mean()
+    repetition = max(_column_mean(rows, "repetition"), SLIGHT_REPETITION)
+    baseline_repetition = max(_column_mean(baseline, "repetition"), SLIGHT_REPETITION)
+    return np.exp(log_perplexity - baseline_log_perplexity), repetition / baseline_repetition
+
+
+def is_fluent(rows: pd.DataFrame, baseline: pd.DataFrame) -> bool:
+    """Return whether these replies are nearly as fluent as the baseline's.
+
+    Replies that dwindle to a few words have low perplexity and no repetition, so length counts too.
+    """
+    long_enough = _column_mean(rows, "tokens") >= _column_mean(baseline, "tokens") / 2
     return long_enough and all(ratio < FLUENCY_LIMIT for ratio in ratios(rows, baseline))
 
 
 def fluent_ranges(
     trial_runner: TrialRunner, pushes: Sequence[Intervention], seeds: Sequence[int], strengths: Iterable[float]
 ) -> tuple[pd.DataFrame, dict[Intervention, Range]]:
-    """Raise each push's strength on each side until fluency breaks. In the table, `direction` is the push's layer."""
+    """Raise each intervention's strength on each side of 0 until the replies are no longer fluent.
 
-    def trials(push: Intervention, strength: float) -> list[Trial]:
-        edits, layer = trial_runner.edits(push, strength) if strength else (), f"layer {push.direction.layer}"
-        return [Trial(push.name, "steer" if strength else "baseline", strength, seed, edits, layer) for seed in seeds]
+    Return a table of all the trials, and the range of each intervention. In the table, `fluent` says whether a
+    strength stayed fluent, and `direction` is the intervention's layer.
+    """
+    trials: list[Trial] = []
+    for push in pushes:
+        trials += _tuning_trials(trial_runner, push, 0, seeds)
+    baseline = trial_runner.run(trials, "Running the tuning prompts").assign(fluent=True)
 
-    waves = [
-        trial_runner.run([trial for push in pushes for trial in trials(push, 0)], "Running the tuning prompts").assign(
-            fluent=True
-        )
-    ]
-    rising, outcomes = [(push, sign) for push in pushes for sign in (-1, 1)], dict[tuple[Intervention, float], bool]()
+    tables = [baseline]
+    fluent_at: dict[Intervention, dict[float, bool]] = {push: {} for push in pushes}
+    rising_sides = [(push, sign) for push in pushes for sign in (-1, 1)]
     for size in sorted(set(strengths)):
-        wave = trial_runner.run(
-            [trial for push, sign in rising for trial in trials(push, sign * size)],
-            f"Trying ±{size:g} on the tuning prompts",
-        )
-        fluent = [is_fluent(wave.iloc[at : at + len(seeds)], waves[0]) for at in range(0, len(wave), len(seeds))]
-        waves.append(wave.assign(fluent=np.repeat(fluent, len(seeds))))
-        outcomes |= {(push, float(sign * size)): still for (push, sign), still in zip(rising, fluent, strict=True)}
-        if not (rising := [side for side, still in zip(rising, fluent, strict=True) if still]):
+        trials = []
+        for push, sign in rising_sides:
+            trials += _tuning_trials(trial_runner, push, sign * size, seeds)
+        table = trial_runner.run(trials, f"Trying ±{size:g} on the tuning prompts")
+
+        # Each side has one block of rows, with a row for each seed.
+        block_starts = range(0, len(table), len(seeds))
+        fluent = [is_fluent(table.iloc[start : start + len(seeds)], baseline) for start in block_starts]
+        tables.append(table.assign(fluent=np.repeat(fluent, len(seeds))))
+
+        still_rising = []
+        for (push, sign), stayed_fluent in zip(rising_sides, fluent, strict=True):
+            fluent_at[push][float(sign * size)] = stayed_fluent
+            if stayed_fluent:
+                still_rising.append((push, sign))
+        rising_sides = still_rising
+        if not rising_sides:
             break
-    tried = {push: sorted(strength for one, strength in outcomes if one is push) for push in pushes}
-    return pd.concat(waves, ignore_index=True), {
-        push: Range([s for s in own if outcomes[push, s]], own) for push, own in tried.items()
-    }
+
+    ranges = {}
+    for push in pushes:
+        tried = sorted(fluent_at[push])
+        usable = [strength for strength in tried if fluent_at[push][strength]]
+        ranges[push] = Range(usable, tried)
+    return pd.concat(tables, ignore_index=True), ranges
+
+
+def _tuning_trials(trial_runner: TrialRunner, push: Intervention, strength: float, seeds: Sequence[int]) -> list[Trial]:
+    """Return a trial for each seed at one strength. Strength 0 is the baseline."""
+    condition = "steer" if strength else "baseline"
+    edits = trial_runner.edits(push, strength) if strength else ()
+    layer = f"layer {push.direction.layer}"
+    return [Trial(push.name, condition, strength, seed, edits, direction=layer) for seed in seeds]
 
 
 def dose_response(
@@ -131,170 +204,314 @@ def dose_response(
     controls: int = CONTROLS,
     narrow: bool = True,
 ) -> tuple[pd.DataFrame, dict[Intervention, Range]]:
-    """Every strength that was tried, asking and ablation, and then the control directions at the range's ends.
+    """Run every strength that was tried, asking and ablation, and then the control directions at the range's ends.
 
-    With `narrow`, a range first loses the ends that are not fluent on these prompts. No outcome is known yet.
+    Return a table of all the trials, and the ranges. If `narrow` is set, a range first loses the ends that are not
+    fluent on these prompts. No outcome is known yet, so that cannot favour an effect.
     """
-    trials = []
-    for push, found in ranges.items():
-        conditions = [("baseline", 0, (), ""), *(("steer", s, trial_runner.edits(push, s), "") for s in found.tried)]
-        conditions += [("ablate", push.ablation, trial_runner.ablation(push), "")] if push.ablation else []
-        conditions += [("ask", sign, (), request) for sign, request in zip((-1, 1), push.ask, strict=False)]
-        trials += [
-            Trial(push.name, name, s, seed, edits, "", request)
-            for seed in seeds
-            for name, s, edits, request in conditions
-        ]
-    table, replies = trial_runner.run(trials, "Running the steered prompts"), trial_runner.replies
+    trials: list[Trial] = []
+    for push, strengths in ranges.items():
+        trials += _main_trials(trial_runner, push, strengths.tried, seeds)
+    table = trial_runner.run(trials, "Running the steered prompts")
+    main_replies = trial_runner.replies
+
     if narrow:
-        ranges = {push: _narrowed(found, table[table["axis"] == push.name]) for push, found in ranges.items()}
-    trials = [
-        Trial(push.name, "random", s, seed, edits, one.direction.name)
-        for push, found in ranges.items()
-        for one in trial_runner.controls(push, controls)
-        for s, edits in [(s, trial_runner.edits(one, s)) for s in found.ends if s]
-        for seed in seeds[:CONTROL_PROMPTS]
-    ]
-    if trials:
-        table = pd.concat([table, trial_runner.run(trials, "Running the control directions")], ignore_index=True)
-        trial_runner.replies = replies + trial_runner.replies
+        ranges = {
+            push: _narrowed(strengths, table.loc[table["axis"] == push.name]) for push, strengths in ranges.items()
+        }
+
+    control_trials: list[Trial] = []
+    for push, strengths in ranges.items():
+        control_trials += _control_trials(trial_runner, push, strengths.ends, seeds[:CONTROL_PROMPTS], controls)
+    if control_trials:
+        control_table = trial_runner.run(control_trials, "Running the control directions")
+        table = pd.concat([table, control_table], ignore_index=True)
+        trial_runner.replies = main_replies + trial_runner.replies
     return table, ranges
 
 
-def not_fluent(table: Any, low: float, high: float) -> list[float]:
-    rows, baseline = steered(table, low, high), table[table["condition"] == "baseline"]
-    return [s for s, part in rows.groupby("strength") if s and not is_fluent(part, baseline)]
+class _Condition(NamedTuple):
+    """What is done to a prompt in a `Trial`."""
+
+    name: str
+    strength: float
+    edits: tuple[Edit, ...] = ()
+    request: str = ""
 
 
-def _narrowed(found: Range, table: Any) -> Range:
-    spoilt = not_fluent(table, *found.ends)
-    return Range([s for s in found.usable if not any(s / bad >= 1 for bad in spoilt)], found.tried)
+def _main_trials(
+    trial_runner: TrialRunner, push: Intervention, strengths: Sequence[float], seeds: Sequence[int]
+) -> list[Trial]:
+    """Return each seed's trials: the baseline, steering at each strength, ablation, and asking for each end."""
+    conditions = [_Condition("baseline", 0)]
+    for strength in strengths:
+        conditions.append(_Condition("steer", strength, trial_runner.edits(push, strength)))
+    if push.ablation:
+        conditions.append(_Condition("ablate", push.ablation, trial_runner.ablation(push)))
+    for sign, request in zip((-1, 1), push.ask, strict=False):
+        conditions.append(_Condition("ask", sign, request=request))
+    return [
+        Trial(push.name, condition.name, condition.strength, seed, condition.edits, request=condition.request)
+        for seed in seeds
+        for condition in conditions
+    ]
 
 
-def steered(table: Any, low: float, high: float) -> Any:
-    return table[table["condition"].isin(["baseline", "steer"]) & table["strength"].between(low, high)]
+def _control_trials(
+    trial_runner: TrialRunner, push: Intervention, ends: tuple[float, float], seeds: Sequence[int], count: int
+) -> list[Trial]:
+    """Return a trial for each of `count` control directions, each end of the range that is not 0, and each seed."""
+    trials = []
+    for control in trial_runner.controls(push, count):
+        for strength in ends:
+            if strength == 0:
+                continue
+            edits = trial_runner.edits(control, strength)
+            for seed in seeds:
+                trials.append(Trial(push.name, "random", strength, seed, edits, direction=control.direction.name))
+    return trials
 
 
-def rho(rows: Any, column: str) -> Estimate:
-    """Spearman's ρ of an outcome with strength, over seeds, each of which has one prompt."""
-    strengths, scores, seeds = (rows.dropna(subset=column)[name].to_numpy() for name in ("strength", column, "seed"))
-    return statistics.correlation(strengths, scores, seeds, ranks=True)
+def not_fluent(table: pd.DataFrame, low: float, high: float) -> list[float]:
+    """Return the strengths from `low` to `high` at which one intervention's replies are not fluent."""
+    baseline = _rows_of(table, "baseline")
+    strengths = []
+    for strength, rows in steered(table, low, high).groupby("strength"):
+        if strength != 0 and not is_fluent(rows, baseline):
+            strengths.append(strength)
+    return strengths
 
 
-def distinct(table: Any) -> Any:
-    """Seeds of one prompt that give the very same replies, as all do at temperature 0, count once."""
-    texts = table[table["condition"] != "random"].groupby("seed").agg({"prompt": "first", "text": "\0".join})
-    return table[table["seed"].isin(texts.index[first_uses([text] for text in texts["prompt"] + texts["text"])])]
+def _narrowed(strengths: Range, table: pd.DataFrame) -> Range:
+    """Return the range without each strength that is not fluent in the table, nor any beyond it on the same side."""
+    spoilt = not_fluent(table, *strengths.ends)
+    usable = []
+    for strength in strengths.usable:
+        reaches_a_spoilt_one = any(strength / limit >= 1 for limit in spoilt)
+        if not reaches_a_spoilt_one:
+            usable.append(strength)
+    return Range(usable, strengths.tried)
 
 
-def follow(table: Any, column: str, low: float, high: float, share_of_norm: float, sign: int = 0) -> DoseResponse:
-    """Of one push's rows. With a `sign`, the controls are ranked on that side alone."""
-    rows, baseline = steered(table, low, high), table[table["condition"] == "baseline"]
-    outcomes, costs = (rows.pivot(index="seed", columns="strength", values=name) for name in (column, "perplexity"))
-    ends = table[table["condition"] == "random"].pivot(index=["direction", "seed"], columns="strength", values=column)
-    by_control = [part.droplevel(0).join(outcomes[[0.0]]) for _, part in ends.groupby("direction")] if len(ends) else []
-    spans, ours = np.array([(part[high] - part[low]).mean() for part in by_control]), outcomes[high] - outcomes[low]
-    ranked = ours.loc[by_control[0].index].mean() if by_control else 0
+def steered(table: pd.DataFrame, low: float, high: float) -> pd.DataFrame:
+    """Return the rows of the baseline and of steering whose strengths lie from `low` to `high`."""
+    is_on_curve = table["condition"].isin(["baseline", "steer"])
+    is_in_range = table["strength"].between(low, high)
+    return table.loc[is_on_curve & is_in_range]
 
-    def scores(condition: str, strength: float | None = None) -> np.ndarray:
-        own = table[table["condition"] == condition]
-        return (own if strength is None else own[own["strength"] == strength])[column].to_numpy()
 
-    def shift(condition: str, strength: float | None = None) -> Estimate:
-        found = scores(condition, strength)
-        return statistics.mean(found - scores("baseline")) if len(found) else Estimate(None)
+def rho(rows: pd.DataFrame, column: str) -> Estimate:
+    """Return Spearman's ρ of an outcome with strength. The interval is over seeds, each of which has one prompt."""
+    scored = rows.dropna(subset=column)
+    strengths = scored["strength"].to_numpy()
+    outcomes = scored[column].to_numpy()
+    seeds = scored["seed"].to_numpy()
+    return statistics.correlation(strengths, outcomes, units=seeds, ranks=True)
+
+
+def distinct(table: pd.DataFrame) -> pd.DataFrame:
+    """Keep only the first of any seeds of one prompt that give the very same replies, as all do at temperature 0."""
+    without_controls = table.loc[table["condition"] != "random"]
+    by_seed = without_controls.groupby("seed").agg({"prompt": "first", "text": "\0".join})
+    is_first_use = first_uses([text] for text in by_seed["prompt"] + by_seed["text"])
+    return table.loc[table["seed"].isin(by_seed.index[is_first_use])]
+
+
+def follow(
+    table: pd.DataFrame, column: str, low: float, high: float, share_of_norm: float, sign: int = 0
+) -> DoseResponse:
+    """Measure how the outcome in `column` follows strength from `low` to `high`, in the rows of one intervention.
+
+    The span is ranked among those of the control directions by its size, or given a `sign`, on that side alone.
+    """
+    rows = steered(table, low, high)
+    outcomes = rows.pivot(index="seed", columns="strength", values=column)
+    perplexities = rows.pivot(index="seed", columns="strength", values="perplexity")
+    control_outcomes = _control_outcomes(table, column, outcomes)
+
+    control_spans = np.array([_spans(control, low, high).mean() for control in control_outcomes])
+    spans = _spans(outcomes, low, high)
+    # The real direction is ranked on the same prompts as its controls.
+    ranked_span = spans.loc[control_outcomes[0].index].mean() if control_outcomes else 0
+    if sign:
+        rank_p = permutation_p(sign * ranked_span, sign * control_spans)
+    else:
+        rank_p = permutation_p(abs(ranked_span), np.abs(control_spans))
 
     return DoseResponse(
-        units=len(baseline),
+        units=len(_rows_of(table, "baseline")),
         usable=[low, high],
         share_of_norm=share_of_norm,
         not_fluent=not_fluent(table, low, high),
         rho=rho(rows, column),
-        rho_negative=rho(rows[rows["strength"] <= 0], column),
-        rho_positive=rho(rows[rows["strength"] >= 0], column),
-        rho_random=[
-            statistics.correlation(
-                np.tile(part.columns, len(part)), part.to_numpy().ravel(), np.zeros(part.size), True
-            ).value
-            for part in by_control
-        ],
-        span=statistics.mean(ours.to_numpy()),
-        fluent_span=_beyond_fluency(
-            outcomes.to_numpy(), np.nan_to_num(np.log(costs.to_numpy()), nan=np.log(costs.max().max()))
-        ),
-        control_spans=spans.tolist(),
-        rank_p=permutation_p(*((sign * ranked, sign * spans) if sign else (abs(ranked), np.abs(spans)))),
-        shift_low=shift("steer", low),
-        shift_high=shift("steer", high),
-        ask_low=shift("ask", -1),
-        ask_high=shift("ask", 1),
-        ask_span=statistics.mean(scores("ask", 1) - scores("ask", -1)),
-        ablation=shift("ablate"),
+        rho_negative=rho(rows.loc[rows["strength"] <= 0], column),
+        rho_positive=rho(rows.loc[rows["strength"] >= 0], column),
+        rho_random=[_control_rho(control) for control in control_outcomes],
+        span=statistics.mean(spans.to_numpy()),
+        fluent_span=_beyond_fluency(outcomes.to_numpy(), _log_perplexities(perplexities)),
+        control_spans=control_spans.tolist(),
+        rank_p=rank_p,
+        shift_low=_shift(table, column, "steer", low),
+        shift_high=_shift(table, column, "steer", high),
+        ask_low=_shift(table, column, "ask", -1),
+        ask_high=_shift(table, column, "ask", 1),
+        ask_span=statistics.mean(_outcomes(table, column, "ask", 1) - _outcomes(table, column, "ask", -1)),
+        ablation=_shift(table, column, "ablate"),
     )
 
 
-def _beyond_fluency(outcomes: np.ndarray, costs: np.ndarray) -> Estimate:
-    """Both are seeds × strengths. How the outcome goes with log perplexity is learned from what neither explains."""
+def _control_outcomes(table: pd.DataFrame, column: str, outcomes: pd.DataFrame) -> list[pd.DataFrame]:
+    """Return each control direction's outcomes, as seeds × strengths. Strength 0 is taken from the real `outcomes`."""
+    at_ends = _rows_of(table, "random").pivot(index=["direction", "seed"], columns="strength", values=column)
+    if len(at_ends) == 0:
+        return []
+    baseline = outcomes[[0.0]]
+    return [control.droplevel("direction").join(baseline) for _, control in at_ends.groupby("direction")]
 
-    def span(kept: np.ndarray) -> float:
-        y, x = outcomes[kept], costs[kept]
-        dy, dx = (table - table.mean(0) - table.mean(1, keepdims=True) + table.mean() for table in (y, x))
-        rest = y - (dx * dy).sum() / max(np.square(dx).sum(), 1e-12) * x
-        return (rest[:, -1] - rest[:, 0]).mean()
 
-    return statistics.jackknife(span, np.arange(len(outcomes)))
+def _spans(outcomes: pd.DataFrame, low: float, high: float) -> pd.Series:
+    """Return each seed's outcome at the high end less that at the low end, from a table of seeds × strengths."""
+    return outcomes.loc[:, high] - outcomes.loc[:, low]
+
+
+def _control_rho(outcomes: pd.DataFrame) -> float | None:
+    """Return Spearman's ρ of the outcome with strength, from a table of seeds × strengths."""
+    strengths = np.tile(outcomes.columns, len(outcomes))
+    one_unit = np.zeros(outcomes.size)  # which spares the jackknife, since no interval is wanted
+    return statistics.correlation(strengths, outcomes.to_numpy().ravel(), units=one_unit, ranks=True).value
+
+
+def _outcomes(
+    table: pd.DataFrame, column: str, condition: str, strength: float | None = None
+) -> Float[np.ndarray, " seed"]:
+    """Return each seed's outcome under a condition, at one strength if the condition has several."""
+    rows = _rows_of(table, condition)
+    if strength is not None:
+        rows = rows.loc[rows["strength"] == strength]
+    return rows[column].to_numpy()
+
+
+def _shift(table: pd.DataFrame, column: str, condition: str, strength: float | None = None) -> Estimate:
+    """Return the mean change of the outcome from the baseline, under a condition that may not have been run."""
+    outcomes = _outcomes(table, column, condition, strength)
+    if len(outcomes) == 0:
+        return Estimate(None)
+    return statistics.mean(outcomes - _outcomes(table, column, "baseline"))
+
+
+def _log_perplexities(perplexities: pd.DataFrame) -> Float[np.ndarray, "seed strength"]:
+    """Return the logarithm of each perplexity. An empty reply has none, and counts as the worst of the others."""
+    worst = perplexities.max().max()
+    return np.nan_to_num(np.log(perplexities.to_numpy()), nan=np.log(worst))
+
+
+def _beyond_fluency(
+    outcomes: Float[np.ndarray, "seed strength"], log_perplexities: Float[np.ndarray, "seed strength"]
+) -> Estimate:
+    """Return the span of the outcome, less what the change in log perplexity predicts.
+
+    How the outcome goes with log perplexity is learned from what neither the seed nor the strength explains.
+    """
+
+    def adjusted_span(kept: Bool[np.ndarray, " seed"]) -> float:
+        kept_outcomes = outcomes[kept]
+        kept_perplexities = log_perplexities[kept]
+        outcome_residuals = _two_way_residuals(kept_outcomes)
+        perplexity_residuals = _two_way_residuals(kept_perplexities)
+        slope = (perplexity_residuals * outcome_residuals).sum() / max(np.square(perplexity_residuals).sum(), 1e-12)
+        adjusted = kept_outcomes - slope * kept_perplexities
+        return (adjusted[:, -1] - adjusted[:, 0]).mean()
+
+    return statistics.jackknife(adjusted_span, np.arange(len(outcomes)))
+
+
+def _two_way_residuals(values: Float[np.ndarray, "seed strength"]) -> Float[np.ndarray, "seed strength"]:
+    """Return what is left of the values without the mean of each seed and of each strength."""
+    return values - values.mean(0) - values.mean(1, keepdims=True) + values.mean()
 
 
 def judged(verdict: Verdict, found: DoseResponse) -> Verdict:
-    """With what every verdict on outcomes needs: enough of them, and to refute, an outcome that asking moves."""
-    deaf = f"Asking for each end moves the outcome by only {found.ask_span:+.2f}, so it could have missed an effect."
-    deaf = (
-        deaf
-        if found.ask_span.value is not None
-        else "With no requests as a positive control, no effect can be ruled out."
-    )
-    return verdict.requiring(found.units >= MIN_UNITS, TOO_FEW).controlled(found.ask_span.exceeds(0), deaf)
+    """Hold a verdict on outcomes to what every such verdict needs, and make it inconclusive if that is lacking.
+
+    It needs enough prompts or seeds. To refute, it also needs an outcome that asking moves.
+    """
+    if found.ask_span.value is None:
+        no_control = "With no requests as a positive control, no effect can be ruled out."
+    else:
+        no_control = (
+            f"Asking for each end moves the outcome by only {found.ask_span:+.2f}, so it could have missed an effect."
+        )
+    verdict = verdict.requiring(found.units >= MIN_UNITS, TOO_FEW)
+    return verdict.controlled(found.ask_span.exceeds(0), no_control)
+
+
+def _lies_on_side(estimate: Estimate, side: int) -> bool:
+    """Return whether the whole interval lies above 0 for a positive `side`, or below 0 for a negative one."""
+    return estimate.exceeds(0) if side > 0 else estimate.falls_short(0)
+
+
+def _side_of_effect(response: DoseResponse, sides: Sequence[int]) -> int:
+    """Return the side on which the span surely lies, if it also beats the control directions, and otherwise 0."""
+    beats_controls = response.rank_p is not None and 0 < response.rank_p <= ALPHA
+    for side in sides:
+        if beats_controls and _lies_on_side(response.span, side):
+            return side
+    return 0
+
+
+def _is_ruled_out(response: DoseResponse, side: int) -> bool:
+    """Return whether, on this side, ρ is surely too small to matter and the span is not sure."""
+    is_too_small = response.rho.falls_short(MATTERS) if side > 0 else response.rho.exceeds(-MATTERS)
+    return is_too_small and not _lies_on_side(response.span, side)
 
 
 def verdict(claim: str, found: DoseResponse, sign: int = 0) -> Verdict:
-    """With a `sign`, the claim is that the outcome rises with strength, or falls."""
-    (low, high), sides = found.usable, [sign] if sign else [1, -1]
+    """Return the verdict on the claim that steering changes the outcome.
 
-    def beyond(estimate: Estimate, side: int, bar: float = 0) -> bool:
-        return estimate.exceeds(bar) if side > 0 else estimate.falls_short(-bar)
+    A `sign` of 1 claims that the outcome rises with strength, and −1 that it falls. At 0, either will do.
+    """
+    low, high = found.usable
+    sides = [sign] if sign else [1, -1]
+    effect_side = _side_of_effect(found, sides)
+    has_effect = effect_side != 0
+    is_absent = all(_is_ruled_out(found, side) for side in sides)
 
-    side = next((side for side in sides if beyond(found.span, side) and (found.rank_p or 1) <= ALPHA), 0)
-    is_absent = all(beyond(found.rho, -way, -MATTERS) and not beyond(found.span, way) for way in sides)
-    result = Verdict(
-        claim=claim,
-        verdict=decide(bool(side), is_absent),
-        evidence=f"From strength {low:+g} to {high:+g}, over {found.units} prompts or seeds, the outcome changes by "
-        f"{found.span:+.2f} and follows strength with ρ = {found.rho}. Among {len(found.control_spans)} control "
-        f"directions, {show_p(found.rank_p)}."
-        if high > low
-        else "No strength that was tried stayed fluent.",
-        rule=f"Holds if the change's interval leaves out 0, also with perplexity allowed for; its rank p among the "
+    if high > low:
+        evidence = (
+            f"From strength {low:+g} to {high:+g}, over {found.units} prompts or seeds, the outcome changes by "
+            f"{found.span:+.2f} and follows strength with ρ = {found.rho}. Among {len(found.control_spans)} control "
+            f"directions, {show_p(found.rank_p)}."
+        )
+    else:
+        evidence = "No strength that was tried stayed fluent."
+    rule = (
+        f"Holds if the change's interval leaves out 0, also with perplexity allowed for; its rank p among the "
         f"control directions is at most {ALPHA}; and the replies stay fluent. It does not hold if the change is not "
-        f"sure, ρ's interval rules out {MATTERS}, and asking for each end moves the outcome.",
+        f"sure, ρ's interval rules out {MATTERS}, and asking for each end moves the outcome."
     )
-    if side:
+    result = Verdict(claim=claim, verdict=decide(has_effect, is_absent), evidence=evidence, rule=rule)
+
+    if has_effect:
         spoilt = " or ".join(f"{strength:+g}" for strength in found.not_fluent)
         result = result.requiring(not spoilt, f"The replies were not fluent at {spoilt}.")
-        result = result.requiring(beyond(found.fluent_span, side), "A loss of fluency could explain the change.")
+        outlasts_fluency = _lies_on_side(found.fluent_span, effect_side)
+        result = result.requiring(outlasts_fluency, "A loss of fluency could explain the change.")
     return judged(result, found)
 
 
-def means(table: Any, column: str, masked: str = "") -> pd.DataFrame:
-    """One push's curve: each condition's mean outcome with its interval, and its fluency."""
-    keys, baseline = ["axis", "condition", "direction", "strength"], table[table["condition"] == "baseline"]
-    numbers = ["score", "low", "high", "masked_score", "perplexity_ratio", "repetition_ratio"]
-    rows = [
-        (
-            *key,
-            *astuple(statistics.mean(part[column].to_numpy())),
-            part[masked].mean() if masked else np.nan,
-            *ratios(part, baseline),
-        )
-        for key, part in table.groupby(keys, sort=False)
-    ]
-    return pd.DataFrame(rows, columns=keys + numbers).astype(dict.fromkeys(numbers, float))
+def means(table: pd.DataFrame, column: str, masked: str = "") -> pd.DataFrame:
+    """Return one intervention's curve: each condition's mean outcome with its interval, and its fluency.
+
+    `masked` names the column, if there is one, that scores the replies with their feeling words masked.
+    """
+    key_columns = ["axis", "condition", "direction", "strength"]
+    number_columns = ["score", "low", "high", "masked_score", "perplexity_ratio", "repetition_ratio"]
+    baseline = _rows_of(table, "baseline")
+    curve = []
+    for key, rows in table.groupby(key_columns, sort=False):
+        score = statistics.mean(rows[column].to_numpy())
+        masked_score = _column_mean(rows, masked) if masked else np.nan
+        perplexity_ratio, repetition_ratio = ratios(rows, baseline)
+        numbers = (score.value, score.low, score.high, masked_score, perplexity_ratio, repetition_ratio)
+        curve.append((*key, *numbers))  # pyright: ignore[reportGeneralTypeIssues]
+    return pd.DataFrame(curve, columns=key_columns + number_columns).astype(dict.fromkeys(number_columns, float))

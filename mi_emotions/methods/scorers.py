@@ -2,10 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,11 +23,23 @@ from mi_emotions.models.sources import locate
 from mi_emotions.models.tokenizing import require_vocabulary
 from mi_emotions.store import Store, Tensors, even_chunks, gather
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 SHARD_TEXTS = 128
-ENCODER, ENCODER_LAYERS = "sentence-transformers/all-mpnet-base-v2", (4, 6, 8, 10, 12)
+"""The most texts whose scores are stored in one file."""
+MAX_TOKENS = 512
+"""A judge reads at most this many tokens of a text."""
+ENCODER = "sentence-transformers/all-mpnet-base-v2"
+ENCODER_LAYERS = (4, 6, 8, 10, 12)
+"""The layers of the encoder that the bundled judge reads."""
 RATER_WEIGHTS = FOLDER / "judge.safetensors"
-"""Made by `python -m calibration.judge`."""
+"""The weights of the bundled judge, which `python -m calibration.judge` makes."""
 UNAROUSED = "This is quiet and low in energy."
+"""The hypothesis that an entailment model tests a text against. An aroused text contradicts it."""
+
+Loader = type[AutoModel] | type[AutoModelForSequenceClassification]
+"""The class of `transformers` that loads a judge's network."""
 
 FEELING_WORDS = (
     r"(un)?happ(y|i\w+)|excit\w+|alert(ness|ly)?|tens(e\w*|ion)|anger\w*|angr\w+|distress\w*|"
@@ -42,56 +54,71 @@ FEELING_WORDS = (
 
 
 def mask_feelings(text: str, also: Collection[str] = ()) -> str:
-    """Without the words that name a feeling, so that a score cannot rest on those alone."""
-    return re.sub(rf"\b({'|'.join([FEELING_WORDS, *map(re.escape, also)])})\b", "...", text, flags=re.IGNORECASE)
+    """Replace with "..." the words that name a feeling, and those in `also`, so that no score rests on them alone."""
+    words = "|".join([FEELING_WORDS, *map(re.escape, also)])
+    return re.sub(rf"\b({words})\b", "...", text, flags=re.IGNORECASE)
 
 
 def repetition(tokens: Sequence[int]) -> float:
-    """The share of tokens that occurred earlier in the same text."""
-    return 1 - len(set(tokens)) / len(tokens) if tokens else np.nan
+    """Return the share of tokens that occurred earlier in the same text, or NaN if there are no tokens."""
+    if not tokens:
+        return np.nan
+    return 1 - len(set(tokens)) / len(tokens)
 
 
 class Scorer(ABC):
     """Another model, which gives each text a number. It is found at once, and loaded on first use."""
 
     def __init__(self, name: str, *settings: object) -> None:
-        self.source, self.settings, self._loaded = locate(name), settings, dict[torch.device, Any]()
+        self.source = locate(name)
+        self.settings = settings
+        self._loaded: dict[torch.device, tuple[Any, "PreTrainedModel"]] = {}
+        """The tokenizer and the network, for each device that they have been used on."""
 
     def identity_parts(self) -> list[Any]:
-        """Whether the network has been loaded yet decides nothing."""
+        """Return what its stored scores depend on. Whether the network has been loaded yet is no part of that."""
         return [self.source.revision, self.settings]
 
     @abstractmethod
-    def _run(self, network: Any, batch: Any) -> Float[Tensor, "text ..."]: ...
+    def _run(self, network: "PreTrainedModel", batch: Mapping[str, Tensor]) -> Float[Tensor, "text ..."]:
+        """Return what is stored for each text of a padded batch."""
 
     def _judge(
-        self, device: torch.device, dtype: torch.dtype, loader: Any, second: str | None, texts: Sequence[str]
+        self, device: torch.device, dtype: torch.dtype, loader: Loader, hypothesis: str | None, texts: Sequence[str]
     ) -> Tensors:
-        """What the network makes of each text, which is followed by the text `second` if there is one."""
+        """Return what the network makes of each text, which is followed by the `hypothesis` if there is one."""
         if device not in self._loaded:
             network = self.source.pretrained(loader, dtype=dtype, use_safetensors=True)
             tokenizer = require_vocabulary(self.source.pretrained(AutoTokenizer), self.source)
-            self._loaded[device] = tokenizer, hardware.with_fast_linears(network.to(device)).eval()
+            self._loaded[device] = (tokenizer, hardware.with_fast_linears(network.to(device)).eval())
         tokenizer, network = self._loaded[device]
-        room, seconds = min(tokenizer.model_max_length, 512), [second] * len(texts) if second else None
-        encoded = tokenizer(list(texts), seconds, truncation="only_first", max_length=room, split_special_tokens=True)
-        found: dict[int, Tensor] = {}
-        for rows in batches_by_length([len(ids) for ids in encoded["input_ids"]]):
-            batch = tokenizer.pad(
-                {name: [values[row] for row in rows] for name, values in encoded.items()}, return_tensors="pt"
-            )
+
+        max_length = min(tokenizer.model_max_length, MAX_TOKENS)
+        hypotheses = [hypothesis] * len(texts) if hypothesis else None
+        encoded = tokenizer(
+            list(texts), hypotheses, truncation="only_first", max_length=max_length, split_special_tokens=True
+        )
+        lengths = [len(ids) for ids in encoded["input_ids"]]
+
+        outputs: dict[int, Tensor] = {}
+        for rows in batches_by_length(lengths):
+            unpadded = {name: [values[row] for row in rows] for name, values in encoded.items()}
+            batch = tokenizer.pad(unpadded, return_tensors="pt")
             with torch.no_grad():
-                found |= zip(rows, self._run(network, batch.to(device)).float().cpu(), strict=True)
-        return {"x": torch.stack([found[row] for row in range(len(texts))])}
+                batch_outputs = self._run(network, batch.to(device)).float().cpu()
+                outputs.update(zip(rows, batch_outputs, strict=True))
+        return {"x": torch.stack([outputs[row] for row in range(len(texts))])}
 
     @frozen_weights()
     def _stored(
-        self, texts: Sequence[str], store: Store, device: torch.device, loader: Any, second: str | None = None
+        self, texts: Sequence[str], store: Store, device: torch.device, loader: Loader, hypothesis: str | None = None
     ) -> Float[Tensor, "text ..."]:
-        place = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-        judge = partial(self._judge, device, _dtype(device), loader, second)
-        shards = store.shards("judged", judge, even_chunks(list(place), SHARD_TEXTS), "Judging")
-        return gather(shards, "x")[[place[text] for text in texts]]
+        """Return the network's output for each text, through the store. A repeated text is judged once."""
+        distinct_texts = list(dict.fromkeys(texts))
+        row_of = {text: row for row, text in enumerate(distinct_texts)}
+        judge = partial(self._judge, device, _dtype(device), loader, hypothesis)
+        shards = store.shards("judged", judge, even_chunks(distinct_texts, SHARD_TEXTS), "Judging")
+        return gather(shards, "x")[[row_of[text] for text in texts]]
 
 
 class Classifier(Scorer):
@@ -99,9 +126,9 @@ class Classifier(Scorer):
 
     Args:
         name: The classifier's hub id or folder.
-        label: In any letter case.
+        label: The label whose log-odds are the outcome, in any letter case.
         against: The label that it is set against. The default is all of the others.
-        hypothesis: For an entailment model, the sentence that follows each reply.
+        hypothesis: The sentence that follows each reply, if the classifier is an entailment model.
 
     Example:
         >>> pleasant = me.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "positive")
@@ -110,66 +137,82 @@ class Classifier(Scorer):
 
     def __init__(self, name: str, label: str, against: str | None = None, hypothesis: str | None = None) -> None:
         super().__init__(str(name), label, against, hypothesis)
-        labels = {str(text).lower(): int(at) for at, text in (self.source.config().id2label or {}).items()}
-        if missing := [one for one in (label, against) if one is not None and str(one).lower() not in labels]:
-            raise InputError(
-                f"The classifier {self.source.name} has no label {missing[0]!r}; it has {', '.join(labels)}."
-            )
-        self.label, self.hypothesis, self.column = label, hypothesis, labels[label.lower()]
-        self.others = [labels[against.lower()]] if against else [at for at in labels.values() if at != self.column]
+        id2label = self.source.config().id2label or {}
+        columns = {str(text).lower(): int(column) for column, text in id2label.items()}
+        for wanted in (label, against):
+            if wanted is not None and str(wanted).lower() not in columns:
+                raise InputError(
+                    f"The classifier {self.source.name} has no label {wanted!r}; it has {', '.join(columns)}."
+                )
+        self.label = label
+        self.hypothesis = hypothesis
+        self.column = columns[label.lower()]
+        if against:
+            self.others = [columns[against.lower()]]
+        else:
+            self.others = [column for column in columns.values() if column != self.column]
 
     def __str__(self) -> str:
         return f"Log-odds of {self.label}"
 
-    def _run(self, network: Any, batch: Any) -> Float[Tensor, " text"]:
-        logits, is_own = network(**batch).logits.float(), network.config.problem_type == "multi_label_classification"
-        return logits[:, self.column] - (logits[:, self.others].logsumexp(-1) if self.others and not is_own else 0)
+    def _run(self, network: "PreTrainedModel", batch: Mapping[str, Tensor]) -> Float[Tensor, " text"]:
+        logits = network(**batch).logits.float()
+        is_multi_label = network.config.problem_type == "multi_label_classification"
+        if is_multi_label or not self.others:  # the label's logit is then its log-odds already
+            return logits[:, self.column]
+        return logits[:, self.column] - logits[:, self.others].logsumexp(-1)
 
     def scores(self, texts: Sequence[str], store: Store, device: torch.device) -> Float[np.ndarray, " text"]:
-        return (
-            self._stored(texts, store, device, AutoModelForSequenceClassification, self.hypothesis).double().numpy()
-            if texts
-            else np.empty(0)
-        )
+        """Return the log-odds of the label for each text."""
+        if not texts:
+            return np.empty(0)
+        log_odds = self._stored(texts, store, device, AutoModelForSequenceClassification, self.hypothesis)
+        return log_odds.double().numpy()
 
 
 class Rater(Scorer):
-    """The bundled judge: a rating from 1 to 9, linear in an encoder's token means, so that it does not saturate."""
+    """The bundled judge, which rates valence (`axis` 0) or arousal (`axis` 1) from 1 to 9.
+
+    The rating is linear in an encoder's mean activations over tokens, so that it does not saturate.
+    """
 
     def __init__(self, axis: int) -> None:
         super().__init__(ENCODER, ENCODER_LAYERS)
         self.axis = axis
 
-    def _run(self, network: Any, batch: Any) -> Float[Tensor, "text feature"]:
-        states, mask = network(**batch, output_hidden_states=True).hidden_states, batch["attention_mask"][..., None]
-        return torch.cat([(states[layer].float() * mask).sum(1) / mask.sum(1) for layer in ENCODER_LAYERS], dim=-1)
+    def _run(self, network: "PreTrainedModel", batch: Mapping[str, Tensor]) -> Float[Tensor, "text feature"]:
+        hidden_states = network(**batch, output_hidden_states=True).hidden_states
+        mask = batch["attention_mask"][..., None]
+        token_means = [(hidden_states[layer].float() * mask).sum(1) / mask.sum(1) for layer in ENCODER_LAYERS]
+        return torch.cat(token_means, dim=-1)
 
     def features(self, texts: Sequence[str], store: Store, device: torch.device) -> Float[Tensor, "text feature"]:
+        """Return each text's mean activations at the encoder's chosen layers, side by side."""
         return self._stored(texts, store, device, AutoModel)
 
     def scores(self, texts: Sequence[str], store: Store, device: torch.device) -> Float[np.ndarray, " text"]:
+        """Return the rating of each text."""
         fitted = load_file(RATER_WEIGHTS)
-        return (
-            (self.features(texts, store, device) @ fitted["weights"][self.axis] + fitted["offset"][self.axis])
-            .double()
-            .numpy()
-            if texts
-            else np.empty(0)
-        )
+        if not texts:
+            return np.empty(0)
+        ratings = self.features(texts, store, device) @ fitted["weights"][self.axis] + fitted["offset"][self.axis]
+        return ratings.double().numpy()
 
 
 def judge_for(axis: str, name: str) -> Classifier | Rater:
-    """From `bundled`, `classifier:label`, or a classifier alone: of sentiment for valence, of entailment for
-    arousal."""
+    """Return the judge of an axis from its name, which is `bundled`, `classifier:label` or a classifier alone.
+
+    A classifier alone is taken to be a sentiment model for valence, and an entailment model for arousal.
+    """
     if name == "bundled":
-        return Rater(int(axis == "arousal"))
-    if ":" in name[2:] and not Path(name).exists():
-        return Classifier(*name.rsplit(":", 1))
-    return (
-        Classifier(name, "positive", "negative")
-        if axis == "valence"
-        else Classifier(name, "contradiction", "entailment", UNAROUSED)
-    )
+        return Rater(1 if axis == "arousal" else 0)
+    has_label = ":" in name[2:] and not Path(name).exists()  # the colon of a drive letter does not count
+    if has_label:
+        classifier, label = name.rsplit(":", 1)
+        return Classifier(classifier, label)
+    if axis == "valence":
+        return Classifier(name, "positive", against="negative")
+    return Classifier(name, "contradiction", against="entailment", hypothesis=UNAROUSED)
 
 
 def _dtype(device: torch.device) -> torch.dtype:
