@@ -9,6 +9,7 @@ that regression, and each has its answer here.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -19,11 +20,17 @@ from mi_emotions.methods.statistics import ALPHA, Estimate, finite, pearson, per
 PERMUTATIONS = 999
 
 Coordinates = Float[np.ndarray, "emotion component"]
+LayerCoordinates = Float[np.ndarray, "layer emotion component"]
 Ratings = Float[np.ndarray, "emotion 2"]
+"""The human valence and arousal of each emotion."""
+UnitRating = Float[np.ndarray, " emotion"]
+"""One rating of each emotion, centred and scaled to unit length."""
 
 
 @dataclass(frozen=True)
 class AxisFit:
+    """How well the components predict one human rating."""
+
     r: Estimate
     """The multiple correlation, less its bias. The interval is over emotions, and allows for the choice of layer."""
     left_out: float | None
@@ -35,6 +42,8 @@ class AxisFit:
 
 @dataclass(frozen=True)
 class Alignment:
+    """How well the components of one layer predict valence, arousal and the whole human plane."""
+
     valence: AxisFit
     arousal: AxisFit
     weakest: float
@@ -42,93 +51,164 @@ class Alignment:
     weakest_p: float
 
 
-def _orthonormal(x: Float[np.ndarray, "... emotion n"]) -> Float[np.ndarray, "... emotion n"]:
-    """The orthonormal columns nearest to the centred ones, with no part in directions in which they do not vary."""
-    left, sizes, right = np.linalg.svd(x - x.mean(-2, keepdims=True), full_matrices=False)
-    return left * (sizes > 1e-6 * sizes.max(-1, keepdims=True) + 1e-30)[..., None, :] @ right
+def _orthonormal(columns: Float[np.ndarray, "... emotion n"]) -> Float[np.ndarray, "... emotion n"]:
+    """Return the orthonormal columns nearest to the centred ones, without any direction in which they do not vary."""
+    centred = columns - columns.mean(-2, keepdims=True)
+    left, singular_values, right = np.linalg.svd(centred, full_matrices=False)
+    varies = singular_values > 1e-6 * singular_values.max(-1, keepdims=True) + 1e-30
+    return (left * varies[..., None, :]) @ right
 
 
-def _unit_without(x: Float[np.ndarray, "... emotion"], unit: Float[np.ndarray, " emotion"]) -> np.ndarray:
-    x = x - (x @ unit)[..., None] * unit
-    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-30)
+def _unit_without(vectors: Float[np.ndarray, "... emotion"], unit: UnitRating) -> Float[np.ndarray, "... emotion"]:
+    """Project `unit` out of each vector, and scale what is left to unit length."""
+    remainder = vectors - (vectors @ unit)[..., None] * unit
+    return remainder / np.maximum(np.linalg.norm(remainder, axis=-1, keepdims=True), 1e-30)
 
 
 def multiple_correlation(r_squared: float, emotions: int, components: int, tail: float) -> float:
-    """The true correlation at which a fit this good or better has probability `tail`.
+    """Return the true correlation at which a fit this good or better has probability `tail`.
 
-    R²/(1 − R²) is taken as the multiple of an F variable that has its first two moments."""
-    odds, rest = r_squared / max(1 - r_squared, 1e-12), emotions - components - 1
+    A `tail` of a half gives an estimate without the fit's bias, and other tails give the ends of an interval.
+    R²/(1 − R²) is taken as the multiple of an F variable that has its first two moments.
+    """
+    odds = r_squared / max(1 - r_squared, 1e-12)
+    residual_df = emotions - components - 1
 
-    def excess(rho: float) -> float:
+    def excess_probability(rho: float) -> float:
         signal = rho**2 / (1 - rho**2)
-        first, second = ((emotions - 1) * signal * factor + components for factor in (1, signal + 2))
-        return scipy.special.fdtrc(first**2 / second, rest, odds * rest / first) - tail
+        mean = (emotions - 1) * signal + components
+        half_variance = (emotions - 1) * signal * (signal + 2) + components
+        model_df = mean**2 / half_variance
+        return scipy.special.fdtrc(model_df, residual_df, odds * residual_df / mean) - tail
 
-    most = 1 - 1e-9
-    if excess(0) >= 0 or excess(most) <= 0:
-        return float(excess(0) < 0)
-    return float(scipy.optimize.bisect(excess, 0, most, xtol=1e-6))  # pyright: ignore[reportArgumentType]
+    highest = 1 - 1e-9
+    if excess_probability(0) >= 0 or excess_probability(highest) <= 0:  # no root lies between 0 and 1
+        return 1.0 if excess_probability(0) < 0 else 0.0
+    return float(scipy.optimize.bisect(excess_probability, 0, highest, xtol=1e-6))  # pyright: ignore[reportArgumentType]
+
+
+class _Choices(NamedTuple):
+    """What the search of layers gives for each order of the tested rating. The real order comes first."""
+
+    layers: Int[np.ndarray, " order"]
+    projections: Float[np.ndarray, "order component 2"]
+    """The kept rating and then the tested one, projected on the test components of the layer that was chosen."""
+
+
+class _PermutationTest:
+    """Repeats the choice of layer for the real order of the emotions, and for each of many random ones."""
+
+    def __init__(
+        self, train: LayerCoordinates, validation: LayerCoordinates, test: LayerCoordinates, seed: int
+    ) -> None:
+        _, self.n_emotions, self.n_components = test.shape
+        rng = np.random.default_rng(seed)
+        self.test = test
+        self.train_basis = _orthonormal(train)
+        self.validation_basis = _orthonormal(validation)
+        self.test_basis = _orthonormal(test)
+
+        real_order = np.arange(self.n_emotions)
+        random_orders = rng.permuted(np.tile(real_order, (PERMUTATIONS, 1)), axis=1)
+        self.orders = np.vstack([real_order, random_orders])
+
+    def _carry_over(self, ratings: Float[np.ndarray, "order emotion"]) -> Float[np.ndarray, "layer order"]:
+        """Return how far the fit of a rating to the train components agrees with its fit to the validation ones."""
+        return ((ratings @ self.train_basis) * (ratings @ self.validation_basis)).sum(-1)
+
+    def choose_layers(self, kept: UnitRating, tested: UnitRating) -> _Choices:
+        """Permute what `kept` leaves of `tested`, and choose for each order the layer where both carry over best."""
+        remainder = _unit_without(tested, kept)
+        shuffled = _unit_without(remainder[self.orders], kept)
+        merit = self._carry_over(shuffled) + self._carry_over(kept[None])
+        layers = np.round(merit, 12).argmax(0)  # rounded, so that rounding error breaks no tie
+
+        kept_projections = (kept @ self.test_basis)[layers]
+        tested_projections = (shuffled @ self.test_basis)[layers, np.arange(len(self.orders))]
+        return _Choices(layers, np.stack([kept_projections, tested_projections], -1))
+
+    def axis_fit(self, rating: UnitRating, other: UnitRating, layer: int) -> AxisFit:
+        """Return the fit of one rating at `layer`, with a p-value for what the `other` rating leaves of it."""
+        tested_projections = self.choose_layers(kept=other, tested=rating).projections[..., 1]
+        r_squared_by_order = np.square(tested_projections).sum(-1)
+        observed = r_squared_by_order[0]
+        null = r_squared_by_order[1:]
+
+        # How rare the search's 97.5th percentile would be at a single layer is the tail that the lower end needs.
+        null_percentile = min(np.quantile(null, 1 - ALPHA / 2), 1)
+        residual_df = self.n_emotions - self.n_components - 1
+        searched_tail = scipy.special.betaincc(self.n_components / 2, residual_df / 2, null_percentile)
+        low_tail = min(searched_tail, ALPHA / 2)
+        high_tail = 1 - ALPHA / 2
+
+        def true_r(r_squared: float, tail: float) -> float:
+            return multiple_correlation(r_squared, self.n_emotions, self.n_components, tail)
+
+        r_squared_by_layer = np.square(rating @ self.test_basis).sum(-1)
+        at_layer = r_squared_by_layer[layer]
+        return AxisFit(
+            r=Estimate(true_r(at_layer, 0.5), true_r(at_layer, low_tail), true_r(at_layer, high_tail)),
+            left_out=finite(left_out_r(self.test[layer], rating[:, None])[0]),
+            p=permutation_p(observed, null),
+            at_most=true_r(r_squared_by_layer.max(), high_tail),
+        )
+
+    def weakest_r_squared(self, ratings: Ratings, layer: int) -> Float[np.ndarray, " order"]:
+        """Return R² in the direction of the human plane that fits worst, for each order. The real one comes first."""
+        plane = _orthonormal(ratings)
+        _, _, rotation = np.linalg.svd(self.test_basis[layer].T @ plane)
+        strongest, weakest = rotation @ plane.T
+        projections = self.choose_layers(kept=strongest, tested=weakest).projections
+        smallest_singular_values = np.linalg.svd(projections, compute_uv=False)[:, -1]
+        return np.square(smallest_singular_values)
 
 
 def align(
-    train: Float[np.ndarray, "layer emotion component"],
-    validation: Float[np.ndarray, "layer emotion component"],
-    test: Float[np.ndarray, "layer emotion component"],
-    ratings: Ratings,
-    seed: int,
+    train: LayerCoordinates, validation: LayerCoordinates, test: LayerCoordinates, ratings: Ratings, seed: int
 ) -> tuple[int, Alignment]:
-    """The layer whose fit to the human plane carries over best from `train` to `validation` coordinates, and how
-    its `test` ones fit."""
-    (_, count, components), random = test.shape, np.random.default_rng(seed)
-    fitting, choosing, judging = map(_orthonormal, (train, validation, test))
-    orders = np.vstack([np.arange(count), random.permuted(np.tile(np.arange(count), (PERMUTATIONS, 1)), axis=1)])
+    """Choose a layer, and measure how well its components hold the human ratings.
+
+    The layer is the one whose fit to the human plane carries over best from the `train` coordinates to the `validation`
+    ones. Return its index among those given, and how its `test` coordinates fit.
+    """
+    permutations = _PermutationTest(train, validation, test, seed)
     centred = ratings - ratings.mean(0)
-    units = (centred / np.linalg.norm(centred, axis=0)).T
+    valence, arousal = (centred / np.linalg.norm(centred, axis=0)).T
 
-    def search(kept: np.ndarray, tested: np.ndarray) -> tuple[Int[np.ndarray, " order"], np.ndarray]:
-        """For each order of `tested`, the real one first: the layer chosen, and there the projections of both."""
-        shuffled = _unit_without(_unit_without(tested, kept)[orders], kept)
-        merit = sum(((y @ fitting) * (y @ choosing)).sum(-1) for y in (shuffled, kept[None]))
-        layers = np.round(merit, 12).argmax(0)
-        return layers, np.stack([(kept @ judging)[layers], (shuffled @ judging)[layers, np.arange(len(orders))]], -1)
-
-    def axis(rating: np.ndarray, other: np.ndarray) -> AxisFit:
-        fits = np.square(search(other, rating)[1][..., 1]).sum(-1)
-        # How rare the search's 97.5th percentile would be at a single layer is the tail that the lower end needs.
-        searched = scipy.special.betaincc(
-            components / 2, (count - components - 1) / 2, min(np.quantile(fits[1:], 1 - ALPHA / 2), 1)
-        )
-        by_layer = np.square(rating @ judging).sum(-1)
-        tails = 0.5, min(searched, ALPHA / 2), 1 - ALPHA / 2
-        return AxisFit(
-            Estimate(*(multiple_correlation(by_layer[layer], count, components, tail) for tail in tails)),
-            finite(left_out_r(test[layer], rating[:, None])[0]),
-            permutation_p(fits[0], fits[1:]),
-            multiple_correlation(by_layer.max(), count, components, tails[2]),
-        )
-
-    layer, plane = int(search(*units)[0][0]), _orthonormal(ratings)
-    strongest, weakest = np.linalg.svd(judging[layer].T @ plane)[2] @ plane.T
-    worst = np.square(np.linalg.svd(search(strongest, weakest)[1], compute_uv=False)[:, -1])
+    layer = int(permutations.choose_layers(kept=valence, tested=arousal).layers[0])
+    weakest = permutations.weakest_r_squared(ratings, layer)
     return layer, Alignment(
-        axis(units[0], units[1]),
-        axis(units[1], units[0]),
-        multiple_correlation(worst[0], count - 1, components - 1, 0.5),
-        permutation_p(worst[0], worst[1:]),
+        valence=permutations.axis_fit(valence, arousal, layer),
+        arousal=permutations.axis_fit(arousal, valence, layer),
+        weakest=multiple_correlation(weakest[0], permutations.n_emotions - 1, permutations.n_components - 1, 0.5),
+        weakest_p=permutation_p(weakest[0], weakest[1:]),
     )
 
 
 def left_out_r(coordinates: Coordinates, ratings: Float[np.ndarray, "emotion n"]) -> Float[np.ndarray, " n"]:
-    """Of each rating with its prediction by a fit to the other emotions. NaN if the coordinates do not vary."""
-    if not len(ratings) or not (basis := _orthonormal(coordinates)).any():
-        return np.full(ratings.shape[1], np.nan)
-    centred, leverage = ratings - ratings.mean(0), np.square(basis).sum(-1, keepdims=True) + 1 / len(ratings)
-    errors = (centred - basis @ (basis.T @ centred)) / np.maximum(1 - leverage, 1e-9)
-    return pearson((centred - errors).T, centred.T)
+    """Return the correlation of each rating with its predictions, each made by a fit to the other emotions.
+
+    It is NaN if there are no emotions, or if the coordinates do not vary.
+    """
+    unmeasured = np.full(ratings.shape[1], np.nan)
+    if len(ratings) == 0:
+        return unmeasured
+    basis = _orthonormal(coordinates)
+    if not basis.any():
+        return unmeasured
+
+    # In least squares, a row's error when it is left out is its residual over 1 less its leverage.
+    centred = ratings - ratings.mean(0)
+    leverage = np.square(basis).sum(-1, keepdims=True) + 1 / len(ratings)
+    residuals = centred - basis @ (basis.T @ centred)
+    left_out_errors = residuals / np.maximum(1 - leverage, 1e-9)
+    predictions = centred - left_out_errors
+    return pearson(predictions.T, centred.T)
 
 
 def facing(coordinates: Coordinates, ratings: Ratings) -> Float[np.ndarray, "component 2"]:
-    """Two perpendicular directions among the components, as near as can be to those that predict the ratings."""
-    slopes = np.linalg.lstsq(coordinates - coordinates.mean(0), ratings - ratings.mean(0))[0]
-    left, _, right = np.linalg.svd(slopes / np.maximum(np.linalg.norm(slopes, axis=0), 1e-30), full_matrices=False)
+    """Return two perpendicular directions among the components, as near as can be to those that predict the ratings."""
+    slopes, *_ = np.linalg.lstsq(coordinates - coordinates.mean(0), ratings - ratings.mean(0))
+    unit_slopes = slopes / np.maximum(np.linalg.norm(slopes, axis=0), 1e-30)
+    left, _, right = np.linalg.svd(unit_slopes, full_matrices=False)
     return left @ right

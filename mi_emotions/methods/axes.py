@@ -5,12 +5,14 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from jaxtyping import Float, Int
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.errors import InputError, expect
@@ -25,7 +27,7 @@ NEUTRAL_REACH = 1.5
 NEUTRAL_CORE = 0.5
 """A text that is rated this near to neutral ones is neutral, whichever emotion it points toward."""
 MIN_HELD_OUT_R = 0.3
-"""An axis under this gives no scores unless they are asked for."""
+"""An axis whose held-out correlation is under this gives no scores unless they are asked for."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,11 @@ class ReadoutSpec:
     model: ModelId
     layer: int
     readout: str
+    """How a text becomes one vector. The `cued` readout is the last token of the cue, which follows the question."""
     question: str
+    """What the cued readout asks the model about a text's feeling."""
     cue: str
+    """The beginning of the answer to that question."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +50,12 @@ class Axes(Reader):
 
     site: ReadoutSpec
     labels: tuple[str, str]
-    """`valence` and `arousal`, or `pc1` and the like for a component that nothing could name."""
+    """The names of the axes: `valence` and `arousal`, or `pc1` and the like for a component that nothing could name."""
     unit: str
-    """Of `scores`: `rating`, from 1 to 9, for fitted axes, and `sigma` for principal ones."""
+    """The unit of `scores`: `rating`, from 1 to 9, for fitted axes, and `sigma` for principal ones."""
     emotions: tuple[str, ...]
     directions: Float[Tensor, "2 d_model"]
-    """Unit length."""
+    """The direction of each axis, at unit length."""
     sigma: Float[Tensor, "2"]
     """The standard deviation of the emotions' projections on each direction."""
     centre: Float[Tensor, " d_model"]
@@ -60,7 +65,9 @@ class Axes(Reader):
     metric: Float[Tensor, " d_model"]
     """The weight of each dimension in a comparison: 1, or less for an outsized one."""
     weights: Float[Tensor, "2 d_model"]
+    """The reading weights, which turn an activation less the centre into scores."""
     offset: Float[Tensor, "2"]
+    """The scores of the centre."""
     neutral: Float[Tensor, " d_model"] | None = None
     """The mean of texts with no emotion, less the centre."""
     held_out_r: tuple[float | None, ...] = (None, None)
@@ -68,11 +75,12 @@ class Axes(Reader):
 
     @property
     def failed(self) -> list[bool]:
+        """Whether each axis failed its held-out test. One that was not tested has not failed."""
         return [r is not None and r < MIN_HELD_OUT_R for r in self.held_out_r]
 
     @property
     def failures(self) -> dict[str, str]:
-        """For each axis that failed its held-out test, the beginning of a sentence that says so."""
+        """The beginning of a sentence about each axis that failed its held-out test, which says that it did."""
         whose = "" if self.site.readout == "cued" else "tokens' "
         return {
             label: f"The {whose}{label} axis rated held-out emotions at only r = {r:.2f}, under {MIN_HELD_OUT_R}"
@@ -108,7 +116,7 @@ class Axes(Reader):
         return self.labels
 
     def read_tokens(self, residuals: Float[Tensor, "token d_model"]) -> Float[Tensor, "token 2"]:
-        """Each token's projection on both axes, in σ."""
+        """Return each token's projection on both axes, in σ."""
         return self.project(residuals) / self.sigma.clamp(min=1e-30)
 
     @property
@@ -116,47 +124,56 @@ class Axes(Reader):
         return f"Each token on the {self.site.readout} axes at layer {self.site.layer}."
 
     def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
+        """Return the projection of activations on both directions, measured from the centre."""
         return (h - self.centre) @ self.directions.T
 
     def toward(self, first: float, second: float) -> list[float]:
-        """The strengths, in σ of each axis, that take the mean of all emotions to these scores."""
-        gains = self.weights @ (self.directions * self.sigma[:, None]).T
-        return (torch.linalg.pinv(gains.double()) @ (torch.tensor([first, second]) - self.offset).double()).tolist()
+        """Return the steering strengths, in σ of each axis, that take the mean of all emotions to these scores."""
+        steering_vectors = self.directions * self.sigma[:, None]
+        scores_per_strength = self.weights @ steering_vectors.T
+        wanted_change = torch.tensor([first, second]) - self.offset
+        return (torch.linalg.pinv(scores_per_strength.double()) @ wanted_change.double()).tolist()
 
     def scores(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
+        """Return the scores of activations on both axes, in `unit`."""
         return (h - self.centre) @ self.weights.T + self.offset
 
     def similarity(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... emotion"]:
-        """The cosine with each emotion's vector."""
-        normalize = torch.nn.functional.normalize
-        return normalize((h - self.centre) * self.metric, dim=-1) @ normalize(self.vectors * self.metric, dim=-1).T
+        """Return the cosine of activations with each emotion's vector."""
+        unit_activations = normalize((h - self.centre) * self.metric, dim=-1)
+        unit_vectors = normalize(self.vectors * self.metric, dim=-1)
+        return unit_activations @ unit_vectors.T
 
     def ratings(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
-        """`scores`, kept within the scale if they have one."""
-        return self.scores(h).clamp(1, 9) if self.unit == "rating" else self.scores(h)
+        """Return `scores`, kept within the scale from 1 to 9 if they are ratings."""
+        scores = self.scores(h)
+        return scores.clamp(1, 9) if self.unit == "rating" else scores
 
     def nearest(self, h: Float[Tensor, "... d_model"]) -> Int[Tensor, "..."]:
-        """The index of the nearest emotion, or −1 for a text that is neutral."""
-        best, nearest = self.similarity(h).max(-1)
+        """Return the index of the emotion that is nearest by cosine, or −1 for a text that is neutral."""
+        best_cosine, nearest = self.similarity(h).max(-1)
         if self.neutral is None:
             return nearest
-        is_neutral = torch.cosine_similarity((h - self.centre) * self.metric, self.neutral * self.metric, dim=-1) > best
+        neutral_cosine = torch.cosine_similarity((h - self.centre) * self.metric, self.neutral * self.metric, dim=-1)
+        is_neutral = neutral_cosine > best_cosine
         if self.unit == "rating":
             distance = (self.scores(h) - self.scores(self.centre + self.neutral)).norm(dim=-1)
             is_neutral = (is_neutral & (distance < NEUTRAL_REACH)) | (distance < NEUTRAL_CORE)
         return nearest.masked_fill(is_neutral, -1)
 
     def name(self, index: int) -> str:
+        """Return the name for an index that `nearest` gave."""
         return NEUTRAL if index < 0 else self.emotions[index]
 
     def axis(self, label: str) -> Direction:
+        """Return the steering direction of the axis with this label. Strength 1 is 1σ."""
         if label not in self.labels:
             raise InputError(
                 f"These axes have no {label}: naming it takes ratings, or stories for happy and sad (valence) "
                 "and excited and calm (arousal). An emotion's own direction still works."
             )
-        at = self.labels.index(label)
-        return Direction(label, self.directions[at], self.site.layer, float(self.sigma[at]), self.site.model)
+        index = self.labels.index(label)
+        return Direction(label, self.directions[index], self.site.layer, float(self.sigma[index]), self.site.model)
 
     @property
     def valence(self) -> Direction:
@@ -167,74 +184,95 @@ class Axes(Reader):
         return self.axis("arousal")
 
     def emotion(self, name: str) -> Direction:
-        """Strength 1 adds the emotion's whole vector."""
-        if expect(name, str, "name", "an emotion's name").lower() not in self.emotions:
+        """Return the steering direction of an emotion. Strength 1 adds the emotion's whole vector."""
+        expect(name, str, "name", "an emotion's name")
+        if name.lower() not in self.emotions:
             raise InputError(f"Unknown emotion {name!r}: these axes have {', '.join(self.emotions)}.")
-        return Direction.along(name, self.vectors[self.emotions.index(name.lower())], self.site.layer, self.site.model)
+        vector = self.vectors[self.emotions.index(name.lower())]
+        return Direction.along(name, vector, self.site.layer, self.site.model)
 
     def angle(self, degrees: float) -> Direction:
-        """0° is pleasant and 90° aroused. Strength 1 is 1σ."""
-        v, a, radians = self.valence, self.arousal, math.radians(degrees)
-        step = math.cos(radians) * v.scale * v.vector + math.sin(radians) * a.scale * a.vector
-        return Direction.along(f"{degrees:g}°", step, self.site.layer, self.site.model)
+        """Return the steering direction at an angle in the plane: 0° is pleasant and 90° aroused. Strength 1 is 1σ."""
+        valence = self.valence
+        arousal = self.arousal
+        radians = math.radians(degrees)
+        valence_step = math.cos(radians) * valence.scale * valence.vector
+        arousal_step = math.sin(radians) * arousal.scale * arousal.vector
+        return Direction.along(f"{degrees:g}°", valence_step + arousal_step, self.site.layer, self.site.model)
 
 
 TENSORS = [
     field.name for field in fields(Axes) if field.name not in ("site", "labels", "unit", "emotions", "held_out_r")
 ]
+"""The fields of `Axes` that are stored as tensors. The others are stored as JSON, in the file's metadata."""
 
 
 def axes_to_bytes(pairs: Mapping[str, Axes]) -> bytes:
-    tensors = {
-        f"{name}.{part}": tensor.contiguous().clone()
-        for name, axes in pairs.items()
-        for part in TENSORS
-        if (tensor := getattr(axes, part)) is not None
-    }
-    about = {
-        name: json.dumps(
-            {
-                **asdict(axes.site),
-                "hook": HookSite(axes.site.layer).hook_name,
-                "labels": axes.labels,
-                "unit": axes.unit,
-                "emotions": axes.emotions,
-                "held_out_r": axes.held_out_r,
-            }
-        )
-        for name, axes in pairs.items()
-    }
-    return safetensors.torch.save(tensors, {"format_version": str(FORMAT_VERSION), **about})
+    """Return the content of an `axes.safetensors` that holds these pairs of axes under their names."""
+    tensors: dict[str, Tensor] = {}
+    for name, axes in pairs.items():
+        for part in TENSORS:
+            tensor = getattr(axes, part)
+            if tensor is not None:
+                tensors[f"{name}.{part}"] = tensor.contiguous().clone()
+    descriptions = {name: _description(axes) for name, axes in pairs.items()}
+    return safetensors.torch.save(tensors, {"format_version": str(FORMAT_VERSION), **descriptions})
+
+
+def _description(axes: Axes) -> str:
+    """Return, as JSON, all that is stored of a pair of axes apart from its tensors."""
+    return json.dumps(
+        {
+            **asdict(axes.site),
+            "hook": HookSite(axes.site.layer).hook_name,
+            "labels": axes.labels,
+            "unit": axes.unit,
+            "emotions": axes.emotions,
+            "held_out_r": axes.held_out_r,
+        }
+    )
 
 
 def load_axes(path: str | Path) -> dict[str, Axes]:
-    """Every pair of axes in an `axes.safetensors`, by name.
+    """Return every pair of axes in an `axes.safetensors`, by name.
 
     Example:
         >>> axes = me.load_axes("results/smollm2-360m/circumplex/axes.safetensors")["default"]
     """
-    pairs, path = {}, Path(expect(path, str | Path, "path", "a file's path")).expanduser()
+    expect(path, str | Path, "path", "a file's path")
+    path = Path(path).expanduser()
     try:
         opened = safe_open(path, "pt")
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing or damaged, or is no axes.safetensors.") from error
     with opened as file:
-        metadata, stored = dict(file.metadata() or {}), set(file.keys())
-        if metadata.pop("format_version", None) not in ("1", "2") or "checksum" in metadata:
+        metadata = dict(file.metadata() or {})
+        stored_keys = set(file.keys())
+        format_version = metadata.pop("format_version", None)
+        if format_version not in ("1", "2") or "checksum" in metadata:
             raise InputError(f"{path.name} does not hold axes that this release can read.")
-        for name in sorted(metadata):
-            about = json.loads(metadata[name])
-            model = ModelId.from_stored(about["model"])
-            site = ReadoutSpec(model, about["layer"], about["readout"], about["question"], about["cue"])
-            tensors = {
-                part: file.get_tensor(f"{name}.{part}").clone() for part in TENSORS if f"{name}.{part}" in stored
-            }
-            pairs[name] = Axes(
-                site,
-                tuple(about["labels"]),
-                about["unit"],
-                tuple(about["emotions"]),
-                **tensors,
-                held_out_r=tuple(about.get("held_out_r", (None, None))),
-            )
-    return pairs
+        return {name: _read_axes(file, stored_keys, name, json.loads(metadata[name])) for name in sorted(metadata)}
+
+
+def _read_axes(file: safe_open, stored_keys: Collection[str], name: str, description: Mapping[str, Any]) -> Axes:
+    """Return the pair of axes that an open file holds under `name`."""
+    site = ReadoutSpec(
+        model=ModelId.from_stored(description["model"]),
+        layer=description["layer"],
+        readout=description["readout"],
+        question=description["question"],
+        cue=description["cue"],
+    )
+    tensors: dict[str, Tensor] = {}
+    for part in TENSORS:
+        key = f"{name}.{part}"
+        if key in stored_keys:
+            tensors[part] = file.get_tensor(key).clone()
+    return Axes(
+        site=site,
+        labels=tuple(description["labels"]),
+        unit=description["unit"],
+        emotions=tuple(description["emotions"]),
+        **tensors,
+        held_out_r=tuple(description.get("held_out_r", (None, None))),
+    )

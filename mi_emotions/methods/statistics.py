@@ -28,7 +28,8 @@ class Estimate:
     high: float | None = None
 
     def __format__(self, spec: str) -> str:
-        spec = spec or ".2f"
+        if not spec:
+            spec = ".2f"
         if self.value is None:
             return "not measured"
         bounds = "" if self.low is None else f" [{self.low:{spec}}, {self.high:{spec}}]"
@@ -43,17 +44,24 @@ class Estimate:
         return self.high is not None and self.high < bar
 
     def above(self, bar: float) -> Outcome:
+        """Judge the claim that the number lies above `bar`. It is inconclusive if the interval includes `bar`."""
         return decide(self.exceeds(bar), self.falls_short(bar))
 
     def below(self, bar: float) -> Outcome:
+        """Judge the claim that the number lies below `bar`. It is inconclusive if the interval includes `bar`."""
         return decide(self.falls_short(bar), self.exceeds(bar))
 
     def positive(self, matters: float) -> Outcome:
-        """Holds if the interval lies above 0 and the value is one that `matters`. Refuted if that is ruled out."""
-        return decide(self.exceeds(0) and (self.value or 0) >= matters, self.falls_short(matters))
+        """Judge the claim that the number is positive, and at least the size that `matters`.
+
+        It holds if the interval lies above 0 and the value reaches that size, and is refuted if that size is ruled out.
+        """
+        value = 0 if self.value is None else self.value
+        return decide(self.exceeds(0) and value >= matters, self.falls_short(matters))
 
 
 def finite(value: Any) -> float | None:
+    """Return a number of any kind as a float, or None if it is missing, NaN or infinite."""
     return float(value) if value is not None and np.isfinite(value) else None
 
 
@@ -68,65 +76,107 @@ def _degenerate_samples_allowed() -> Iterator[None]:
 
 
 def t_quantile(units: int, tail: float = ALPHA / 2) -> float:
+    """Return the value that Student's t exceeds with probability `tail`, for a sample of this many units."""
     return float(scipy.special.stdtrit(units - 1, 1 - tail))
 
 
 def jackknife(statistic: Callable[[Bool[np.ndarray, " row"]], Any], units: np.ndarray) -> Estimate:
-    """`statistic` takes a mask of rows. Rows with the same unit are left out together."""
-    groups = np.unique(units, return_inverse=True)[1] % MAX_GROUPS
-    count = int(groups.max(initial=-1)) + 1
+    """Return a statistic with its jackknife interval, which takes three or more units.
+
+    `statistic` takes a mask of the rows to use. Rows with the same unit are left out together.
+    """
+    _, unit_indices = np.unique(units, return_inverse=True)
+    groups = unit_indices % MAX_GROUPS
+    n_groups = int(groups.max(initial=-1)) + 1
+    every_row = groups >= 0
     with _degenerate_samples_allowed():
-        value = finite(statistic(groups >= 0)) if count else None
-        if value is None or count < 3:
+        value = finite(statistic(every_row)) if n_groups else None
+        if value is None or n_groups < 3:
             return Estimate(value)
-        error = np.std([statistic(groups != group) for group in range(count)]) * np.sqrt(count - 1)
-    return Estimate(value, *(finite(value + side * t_quantile(count) * error) for side in (-1, 1)))
+        left_out_values = [statistic(groups != group) for group in range(n_groups)]
+        standard_error = np.std(left_out_values) * np.sqrt(n_groups - 1)
+    margin = t_quantile(n_groups) * standard_error
+    return Estimate(value, finite(value - margin), finite(value + margin))
 
 
 def mean(values: Values, units: np.ndarray | None = None) -> Estimate:
-    """The mean of `values`, with Student's interval. Rows with the same one of `units` count as one.
+    """Return the mean of `values`, with Student's interval. Rows with the same one of `units` count as one.
 
     Example:
         >>> me.statistics.mean([0.2, 0.5, 0.4, 0.1]).above(0)
     """
     values = np.asarray(values, dtype=float)
-    return jackknife(lambda rows: values[rows].mean(), np.arange(len(values)) if units is None else units)
+    if units is None:
+        units = np.arange(len(values))
+    return jackknife(lambda rows: values[rows].mean(), units)
 
 
 def share(hits: Bool[np.ndarray, " n"], units: np.ndarray | None = None) -> Estimate:
-    """With Wilson's interval. Rows that share a unit count for as much as their agreement leaves them worth."""
-    if not len(hits := np.asarray(hits, dtype=bool)):
+    """Return the share of rows that are hits, with Wilson's interval.
+
+    Rows that share a unit count for as much as their agreement leaves them worth.
+    """
+    hits = np.asarray(hits, dtype=bool)
+    if len(hits) == 0:
         return Estimate(None)
-    p, size, z = float(hits.mean()), float(len(hits)), float(scipy.special.ndtri(1 - ALPHA / 2))
+    rate = float(hits.mean())
+    size = float(len(hits))
+    z = float(scipy.special.ndtri(1 - ALPHA / 2))
+
     if units is not None:
-        if (high := mean(hits, units).high) is None:
-            return Estimate(p)
-        size = min(size, p * (1 - p) * (z / (high - p)) ** 2) if high > p else size
-    middle, reach = p + z**2 / (2 * size), z * np.sqrt(p * (1 - p) / size + z**2 / (2 * size) ** 2)
-    low, high = np.clip((middle + np.array([-reach, reach])) / (1 + z**2 / size), 0, 1).tolist()
-    return Estimate(p, min(low, p), max(high, p))
+        jackknife_high = mean(hits, units).high
+        if jackknife_high is None:
+            return Estimate(rate)
+        if jackknife_high > rate:
+            # This many independent rows would give an interval as wide as the jackknife's over units.
+            effective_size = rate * (1 - rate) * (z / (jackknife_high - rate)) ** 2
+            size = min(size, effective_size)
+
+    middle = rate + z**2 / (2 * size)
+    reach = z * np.sqrt(rate * (1 - rate) / size + z**2 / (2 * size) ** 2)
+    ends = (middle + np.array([-reach, reach])) / (1 + z**2 / size)
+    low, high = np.clip(ends, 0, 1).tolist()
+    return Estimate(rate, min(low, rate), max(high, rate))
 
 
 def pearson(x: Float[np.ndarray, "... n"], y: Float[np.ndarray, "... n"]) -> Float[np.ndarray, "..."]:
-    """Along the last axis, with broadcasting. Some twenty times quicker a call than scipy's, for resampling."""
+    """Return Pearson's r along the last axis, with broadcasting.
+
+    A call is some twenty times quicker than scipy's, which matters in resampling.
+    """
     with _degenerate_samples_allowed():
-        x, y = x - x.mean(-1, keepdims=True), y - y.mean(-1, keepdims=True)
+        x = x - x.mean(-1, keepdims=True)
+        y = y - y.mean(-1, keepdims=True)
         return (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
 
 
 def correlation(x: Values, y: Values, units: np.ndarray | None = None, ranks: bool = False) -> Estimate:
-    """Pearson's r, or with `ranks` Spearman's ρ, with a jackknife interval on Fisher's z."""
-    x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
-    scale, limit = scipy.stats.rankdata if ranks else np.asarray, 1 - 1e-12
-    z = jackknife(
-        lambda rows: np.arctanh(np.clip(pearson(scale(x[rows]), scale(y[rows])), -limit, limit)),
-        np.arange(len(x)) if units is None else units,
-    )
-    return Estimate(*(None if end is None else float(np.tanh(end)) for end in (z.value, z.low, z.high)))
+    """Return Pearson's r, or with `ranks` Spearman's ρ, with a jackknife interval on Fisher's z."""
+    x = np.asarray(x, dtype=float)
+    y = np.asarray(y, dtype=float)
+    transform = scipy.stats.rankdata if ranks else np.asarray
+    limit = 1 - 1e-12  # a perfect correlation has an infinite z
+
+    def fisher_z(rows: Bool[np.ndarray, " row"]) -> np.ndarray:
+        r = pearson(transform(x[rows]), transform(y[rows]))
+        return np.arctanh(np.clip(r, -limit, limit))
+
+    if units is None:
+        units = np.arange(len(x))
+    return from_fisher_z(jackknife(fisher_z, units))
+
+
+def from_fisher_z(z: Estimate) -> Estimate:
+    """Turn an estimate of Fisher's z, and its interval, back into a correlation."""
+
+    def to_r(value: float | None) -> float | None:
+        return None if value is None else float(np.tanh(value))
+
+    return Estimate(to_r(z.value), to_r(z.low), to_r(z.high))
 
 
 def test(function: Callable[..., Any], *samples: Values, **options: Any) -> tuple[float | None, float | None]:
-    """The statistic and p-value of a scipy test."""
+    """Return the statistic and p-value of a scipy test. Both are None if a sample has fewer than three values."""
     if min(map(len, samples)) < 3:
         return None, None
     with _degenerate_samples_allowed():
@@ -135,16 +185,20 @@ def test(function: Callable[..., Any], *samples: Values, **options: Any) -> tupl
 
 
 def paired_p(differences: Values, seed: int = 0, draws: int = 9999) -> float:
-    """A one-sided permutation test that paired `differences` lie above 0. The null flips their signs at random.
+    """Return the p-value of a one-sided permutation test that paired `differences` lie above 0.
+
+    The null flips their signs at random.
 
     Example:
         >>> me.statistics.paired_p(after - before)
     """
-    differences, random = np.asarray(differences, dtype=float), np.random.default_rng(seed)
-    null = [random.choice([-1, 1], len(differences)) @ differences for _ in range(draws)]
+    differences = np.asarray(differences, dtype=float)
+    rng = np.random.default_rng(seed)
+    null = [rng.choice([-1, 1], len(differences)) @ differences for _ in range(draws)]
     return permutation_p(differences.sum(), np.array(null))
 
 
 def permutation_p(observed: float, null: Values) -> float:
-    """The rank p of a statistic among its values under the null. It is never 0."""
-    return float((1 + (np.asarray(null) >= observed - 1e-12).sum()) / (1 + len(null)))
+    """Return the rank p of a statistic among its values under the null. It is never 0."""
+    n_as_large = (np.asarray(null) >= observed - 1e-12).sum()  # a tie counts, even after rounding error
+    return float((1 + n_as_large) / (1 + len(null)))

@@ -24,24 +24,37 @@ class Verdict(BaseModel, frozen=True):
         return f"{self.claim}: {self.verdict}. {self.evidence}"
 
     def requiring(self, met: bool, missing: str) -> Self:
-        """Inconclusive unless the condition is `met`. The sentence `missing` then says what was lacking."""
-        changes = {"verdict": "inconclusive", "evidence": f"{self.evidence} {missing}"}
-        return self if met else self.model_copy(update=changes)
+        """Return this verdict if the condition is `met`, and otherwise an inconclusive one.
+
+        The sentence `missing` is then added to the evidence, to say what was lacking.
+        """
+        if met:
+            return self
+        return self.model_copy(update={"verdict": "inconclusive", "evidence": f"{self.evidence} {missing}"})
 
     def controlled(self, passed: bool, missing: str) -> Self:
-        """A refutation stands only if its positive control `passed`."""
+        """Return this verdict, but make a refutation inconclusive unless its positive control `passed`."""
         return self.requiring(passed or self.verdict != "does not hold", missing)
 
 
 def all_of(*outcomes: Outcome) -> Outcome:
+    """Return the outcome of the claim that all of several claims hold."""
     if "does not hold" in outcomes:
         return "does not hold"
-    return "inconclusive" if "inconclusive" in outcomes else "holds"
+    if "inconclusive" in outcomes:
+        return "inconclusive"
+    return "holds"
 
 
 def agreed(first: Outcome, second: Outcome) -> Outcome:
+    """Return the outcome of two tests of one claim, which is inconclusive unless they agree."""
     return first if first == second else "inconclusive"
 
 
 def decide(holds: bool, refuted: bool) -> Outcome:
-    return "holds" if holds else "does not hold" if refuted else "inconclusive"
+    """Return the outcome that a rule's two conditions give. If both are met, the claim holds."""
+    if holds:
+        return "holds"
+    if refuted:
+        return "does not hold"
+    return "inconclusive"

@@ -17,19 +17,20 @@ class WordCounts:
     """Turns texts into weighted counts of the commonest words of the texts that it was fitted on."""
 
     def __init__(self, fitted_on: Iterable[Any], **options: Any) -> None:
-        """`options` are those of scikit-learn's `TfidfVectorizer`."""
+        """Fit the vocabulary and the weights. The `options` are those of scikit-learn's `TfidfVectorizer`."""
         self._vectorizer = TfidfVectorizer(max_features=MAX_WORDS, dtype=np.float32, **options)  # pyright: ignore[reportArgumentType]
         self._vectorizer.fit(fitted_on)
 
     @classmethod
     def tf_idf(cls, texts: Iterable[str], vocabulary: Sequence[str] | None = None) -> "WordCounts":
-        """TF-IDF of words and punctuation marks, or only of those in a `vocabulary`."""
+        """Fit the TF-IDF of words and punctuation marks, or only of those in a `vocabulary`."""
         return cls(texts, sublinear_tf=True, token_pattern=r"\w+|\S", vocabulary=vocabulary)
 
     @classmethod
     def token_shares(cls, tokens: Iterable[Sequence[int]]) -> "WordCounts":
-        """Each token's share of a text that is given as ids: the baseline for an SAE's mean activations."""
+        """Count each token's share of a text that is given as ids: the baseline for an SAE's mean activations."""
         return cls(tokens, analyzer=list, use_idf=False, norm="l1")
 
     def of(self, texts: Iterable[Any]) -> Float[Tensor, "text word"]:
+        """Return the weighted count of each word in each text."""
         return torch.from_numpy(csr_array(self._vectorizer.transform(texts)).toarray())
