@@ -1,4 +1,8 @@
-"""What the wrapper asks of a network. `plain` answers with TransformerLens hooks, `fast` with packs."""
+"""What a `Model` asks of a backend, and the types that pass between them.
+
+There are two backends. `HookedBackend` answers with TransformerLens hooks. `PackedBackend` answers with packs, which
+hold many prompts and patched runs of them in one sequence.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,9 +18,10 @@ from mi_emotions.models.hook_sites import HookSite
 
 Activations = Float[Tensor, "token d_model"]
 Change = Callable[[Activations, Int[Tensor, " token"], Int[Tensor, " token"]], Activations]
-"""Takes some tokens, and for each the index of its prompt and its position."""
+"""A function that returns new activations for some tokens. It takes their activations, the index of each token's
+prompt, and each token's position."""
 Changes = Mapping[HookSite, Change]
-"""What to do to some tokens' activations, by site."""
+"""The change to make at each of some sites."""
 
 
 @dataclass(frozen=True)
@@ -27,42 +32,50 @@ class Metric:
     tokens: tuple[int, ...] | None = None
 
     def __call__(self, logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "..."]:
-        """The score of logits over the whole vocabulary."""
+        """Score logits that cover the whole vocabulary. The result keeps their batch dimensions."""
         rows = logits.reshape(-1, logits.shape[-1])
-        scores = self.function(rows if self.tokens is None else rows[:, list(self.tokens)])
+        if self.tokens is not None:
+            rows = rows[:, list(self.tokens)]
+        scores = self.function(rows)
         return scores.reshape(logits.shape[:-1] + scores.shape[1:])
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Branch:
-    """One run of the prompt `ids`, changed at `site` from position `start`. With no site, unchanged."""
+    """One run of the prompt `ids`, patched at `site` from position `start`. A branch with no site is unpatched."""
 
     ids: Ids
     site: HookSite | None = None
     start: int = 0
     count: int = 1
     donor: Ids | None = None
-    """The prompt whose residuals replace `count` positions. The two prompts align from their ends."""
+    """The prompt whose activations replace those at `count` positions. The two prompts are aligned at their ends."""
     push: Float[Tensor, " d_model"] | None = None
-    """Added to the last token."""
+    """A vector that is added to the last token's activations."""
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """What was recorded in one prompt's forward pass."""
+
     residuals: Float[Tensor, "site token d_model"]
-    """Of the whole prompt, in the model's dtype."""
+    """The activations of the whole prompt at each site, in the model's dtype."""
     losses: Float[Tensor, " text_token"] | None
-    """The negative log-probability of each token of the text."""
+    """The negative log-probability of each token of the text, if that was asked for."""
 
 
 class TextResiduals(NamedTuple):
+    """A prompt's activations at the tokens of its text and at its last token, without the rest of the template."""
+
     text: Float[Tensor, "site token d_model"]
-    """Of the text's own tokens."""
+    """The activations of the text's own tokens."""
     last: Float[Tensor, "site d_model"]
+    """The activations of the prompt's last token."""
 
     @classmethod
     def of(cls, prompt: Prompt, trace: Trace) -> "TextResiduals":
-        return cls(trace.residuals[:, prompt.start : prompt.stop], trace.residuals[:, -1])
+        """Pick them out of the trace of the whole prompt."""
+        return cls(text=trace.residuals[:, prompt.start : prompt.stop], last=trace.residuals[:, -1])
 
 
 @dataclass(eq=False)
@@ -70,37 +83,50 @@ class KVCache:
     """The keys and values of some unedited tokens, from which a conversation's next reply can start."""
 
     ids: Ids = ()
-    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict[int, tuple[Tensor, Tensor]])
+    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Each layer's keys and values, as batch × head × token × channel."""
 
     def first(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
+        """Return each layer's keys and values for the first `count` tokens, as views."""
         return {layer: (keys[:, :, :count], values[:, :, :count]) for layer, (keys, values) in self.memory.items()}
 
 
 class Decoder(Protocol):
+    """Runs a batch of replies forward, by one token for each call."""
+
     def __call__(
         self, newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
     ) -> Float[Tensor, "row vocab"]:
-        """Takes each row's newest token, at first the last of its prompt, and gives the next token's logits. With
-        `going_on`, only those of the last step's rows are left."""
+        """Return the logits of each row's next token.
+
+        Args:
+            newest: Each row's newest token. In the first call, that is the last token of its prompt.
+            going_on: The indices, among the rows of the call before, of those that are left. The default is all.
+        """
         ...
 
 
 class Backend(Protocol):
+    """The ways in which a model is run: to trace prompts, walk a conversation, score patched runs, and decode."""
+
     def trace(
         self, prompts: Sequence[Prompt], sites: Sequence[HookSite], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
-        """Each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
+        """Yield each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
         ...
 
     def walk(
         self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
     ) -> Iterator[TextResiduals]:
-        """In order, for prompts that each begin much as the one before, such as a conversation turn by turn. The first
-        starts from `kv_cache`, which is left holding the last, if this backend can do that."""
+        """Yield the activations of each prompt's text, in order.
+
+        This is for prompts that each begin much as the one before, such as a conversation turn by turn. If the backend
+        can use `kv_cache`, the first prompt starts from it, and it is left holding the last.
+        """
         ...
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
-        """The metric of every branch, in order. A group's branches have prompts in common."""
+        """Return the metric of every branch, in order. The branches of a group have prompts in common."""
         ...
 
     def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
@@ -115,12 +141,15 @@ class Backend(Protocol):
         firsts: Sequence[int] = (),
         kv_cache: KVCache | None = None,
     ) -> Decoder:
-        """`changes` apply to each prompt and its reply from the position in `firsts` on."""
+        """Return a decoder for up to `steps` tokens of a reply to each prompt.
+
+        `changes` apply to each prompt and its reply from that prompt's position in `firsts` on.
+        """
         ...
 
 
 class StopForward(Exception):
-    """Raised by a hook to end a forward pass once the last layer of interest is read."""
+    """A hook raises this to end a forward pass once the last layer of interest is read."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A direction in one model's residual stream, and the edits made along it."""
+"""A direction in one model's residual stream, its arithmetic, and the file that it is saved in."""
 
 import json
 from collections.abc import Sequence
@@ -25,34 +25,38 @@ class Direction:
 
     name: str
     vector: Float[Tensor, " d_model"]
-    """Unit length."""
+    """The direction itself, as a vector of unit length."""
     layer: int
     scale: float
-    """How far strength 1 moves the residual stream: σ for an axis."""
+    """How far strength 1 moves the residual stream. For an axis it is σ, the emotions' spread along that axis."""
     model: ModelId
+    """The model that it was made for, or carried to."""
 
     @classmethod
     def along(cls, name: str, step: Float[Tensor, " d_model"], layer: int, model: ModelId) -> "Direction":
-        """The direction in which strength 1 adds the vector `step` at `layer` of the model with this identity.
+        """Return the direction in which strength 1 adds the vector `step`, at `layer` of the model with this identity.
 
         Example:
             >>> mine = me.Direction.along("mine", vector, 13, model.id)
         """
-        length = float(expect(step, Tensor, "step", "a tensor").detach().float().norm())
+        expect(step, Tensor, "step", "a tensor")
+        step = step.detach().float()
+        length = float(step.norm())
         if not 0 < length < float("inf"):
             raise InputError(f"The direction {name} has length {length}, so it points nowhere.")
-        return cls(name, step.detach().float().cpu() / length, layer, length, id_of(model))
+        return cls(name, vector=step.cpu() / length, layer=layer, scale=length, model=id_of(model))
 
     def on(self, model: Any) -> "Direction":
-        """The same direction, for another checkpoint of the same shape."""
+        """Return the same direction, for another checkpoint of the same shape."""
         return replace(self, model=id_of(model).taking(self.model))
 
     @property
     def step(self) -> Float[Tensor, " d_model"]:
-        """What strength 1 adds."""
+        """The vector that strength 1 adds to the residual stream."""
         return self.vector * self.scale
 
     def __mul__(self, factor: float) -> "Direction":
+        """Return the direction in which strength 1 adds `factor` times as much."""
         step = self.step * expect(factor, Real, "factor", "a number")
         return Direction.along(f"{factor:g} × {self.name}", step, self.layer, self.model)
 
@@ -62,47 +66,59 @@ class Direction:
         return replace(self, name=f"−{self.name}", vector=-self.vector)
 
     def __add__(self, other: "Direction") -> "Direction":
-        """Strength 1 of the sum adds what strength 1 of each does."""
-        self.model.require_same(expect(other, Direction, "other", "a Direction").model, f"The direction {other.name!r}")
+        """Return the direction in which strength 1 adds what strength 1 of each of the two does."""
+        expect(other, Direction, "other", "a Direction")
+        self.model.require_same(other.model, f"The direction {other.name!r}")
         if other.layer != self.layer:
             raise InputError(
                 f"These directions are at layers {self.layer} and {other.layer}: nest two `steer` blocks instead."
             )
-        return Direction.along(
-            f"{self.name} + {other.name}".replace("+ −", "− "), self.step + other.step, self.layer, self.model
-        )
+        name = f"{self.name} + {other.name}".replace("+ −", "− ")
+        return Direction.along(name, self.step + other.step, self.layer, self.model)
 
     def __sub__(self, other: "Direction") -> "Direction":
-        return self + -expect(other, Direction, "other", "a Direction")
+        expect(other, Direction, "other", "a Direction")
+        return self + -other
 
     def save(self, path: str | Path) -> None:
-        """As safetensors: `step`, under the name of its site, such as `blocks.13.hook_resid_pre`."""
+        """Write `step` to a safetensors file, under the name of its site, such as `blocks.13.hook_resid_pre`."""
         save_directions([self], Path(path).expanduser())
 
     @classmethod
     def load(cls, path: str | Path, layer: int | None = None) -> "Direction":
-        """From `save` or `export`. `layer` picks one of a file that steers several."""
+        """Read a file that `save` or `export` wrote. If it steers several layers, `layer` picks one."""
         name, model, steps = _read_directions(Path(path).expanduser())
-        if (layer := min(steps) if layer is None and len(steps) == 1 else layer) is None or layer not in steps:
+        if layer is None and len(steps) == 1:
+            (layer,) = steps
+        if layer is None or layer not in steps:
             raise InputError(f"{path} steers the layers {sorted(steps)}: pick one with `layer`.")
         return cls.along(name, steps[layer], layer, model)
 
 
 def steps_by_layer(directions: Sequence[Direction]) -> dict[int, Float[Tensor, " d_model"]]:
-    layers = sorted({direction.layer for direction in directions})
-    return {layer: torch.stack([one.step for one in directions if one.layer == layer]).sum(0) for layer in layers}
+    """Return what strength 1 of all these directions adds at each of their layers, from the first layer to the last."""
+    totals = {}
+    for layer in sorted({direction.layer for direction in directions}):
+        steps = [direction.step for direction in directions if direction.layer == layer]
+        totals[layer] = torch.stack(steps).sum(0)
+    return totals
 
 
 def save_directions(directions: Sequence[Direction], path: Path) -> None:
-    about = {
+    """Write one model's directions to a safetensors file, which holds the sum of their steps at each layer.
+
+    An existing file is replaced only if it too holds directions.
+    """
+    distinct_names = dict.fromkeys(direction.name for direction in directions)
+    metadata = {
         "format_version": "1",
-        "name": ", ".join(dict.fromkeys(one.name for one in directions)),
+        "name": ", ".join(distinct_names),
         "model": json.dumps(asdict(directions[0].model)),
     }
     if path.suffix != ".safetensors" or (path.exists() and not _holds_directions(path)):
         raise InputError(f"{path.name} must end in .safetensors, and may replace only another direction.")
     steps = {HookSite(layer).hook_name: step for layer, step in steps_by_layer(directions).items()}
-    write_atomically(path, safetensors.torch.save(steps, about))
+    write_atomically(path, safetensors.torch.save(steps, metadata))
 
 
 def _holds_directions(path: Path) -> bool:
@@ -114,13 +130,15 @@ def _holds_directions(path: Path) -> bool:
 
 
 def _read_directions(path: Path) -> tuple[str, ModelId, dict[int, Float[Tensor, " d_model"]]]:
-    """The name, the model and each layer's step, from a file that `save_directions` wrote and from no other."""
+    """Return the name, the model and each layer's step, from a file that `save_directions` wrote. Refuse any other."""
     try:
         with safe_open(path, "pt") as file:
-            about = file.metadata()
-            name = about["name"]
-            model = ModelId.from_stored(json.loads(about["model"]))
-            layers = {HookSite(layer).hook_name: layer for layer in range(model.n_layers)}
-            return name, model, {layers[site]: file.get_tensor(site).clone() for site in file.keys()}  # noqa: SIM118
+            metadata = file.metadata()
+            name = metadata["name"]
+            model = ModelId.from_stored(json.loads(metadata["model"]))
+            layer_of = {HookSite(layer).hook_name: layer for layer in range(model.n_layers)}
+            hook_names = file.keys()
+            steps = {layer_of[hook_name]: file.get_tensor(hook_name).clone() for hook_name in hook_names}
+            return name, model, steps
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, or holds no direction.") from error

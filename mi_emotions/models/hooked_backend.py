@@ -1,4 +1,4 @@
-"""Plain hook loops on a TransformerLens model: slow, general, and the reference for the fast paths."""
+"""Plain hook loops on a TransformerLens model: slow, general, and the reference for the packed backend."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from mi_emotions.models.backend import (
     Branch,
@@ -27,18 +28,27 @@ from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.hook_sites import HookSite
 
 BATCH_TOKENS = 1024
+"""The most tokens in a batch, padding included, unless another budget is given."""
+PADDING_ID = 0
+"""Padding is masked, so any token will do."""
 _ONE_AT_A_TIME = RLock()
 """Hooks sit on the shared model, so a pass must have it to itself."""
 
 Stream = Float[Tensor, "row token d_model"]
+"""The activations of a padded batch at one site."""
 Hook = tuple[HookSite, Callable[[Stream], Stream | None]]
+"""A site, and a function that returns new activations for it, or None to leave them as they are."""
 
 
 def batches_by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
-    """Indices in batches of similar length, each of at most `budget` tokens once padded, or of one prompt."""
+    """Yield the indices of prompts in batches of similar length, shortest first.
+
+    A batch has at most `budget` tokens once it is padded, unless it is a single prompt.
+    """
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > budget:
+        n_tokens_with_next = (len(batch) + 1) * lengths[index]
+        if batch and n_tokens_with_next > budget:
             yield batch
             batch = []
         batch.append(index)
@@ -47,8 +57,10 @@ def batches_by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Ite
 
 
 class HookedBackend:
+    """The `Backend` that works on any TransformerLens model, with padded batches and a pass for each patched run."""
+
     def __init__(self, lens: Any, steering: Callable[[Ids], Changes] = lambda ids: {}) -> None:
-        """`steering` gives the changes to each run that `score` makes."""
+        """Take a `TransformerBridge` or a `HookedTransformer`. `steering` gives the changes to each run of `score`."""
         self.lens = lens
         self.steering = steering
         self.points = lens.hook_dict
@@ -56,90 +68,120 @@ class HookedBackend:
 
     @torch.no_grad()
     def logits(self, prompts: Sequence[Ids], hooks: Sequence[Hook] = ()) -> Float[Tensor, "row token vocab"]:
-        """Padding goes on the right, where it shifts no position, and the mask comes from the lengths."""
+        """Run the prompts as one batch with these hooks, and return the logits at every position.
+
+        Padding goes on the right, where it shifts no position, and the mask comes from the lengths.
+        """
         longest = max(map(len, prompts))
-        ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in prompts], device=self.device)
-        mask = _between([(0, len(row)) for row in prompts], longest).long().to(self.device)
+        padded = [list(ids) + [PADDING_ID] * (longest - len(ids)) for ids in prompts]
+        tokens = torch.tensor(padded, device=self.device)
+        attention_mask = _span_mask([(0, len(ids)) for ids in prompts], longest).long().to(self.device)
         with self._hooked(hooks):
-            return self.lens(ids, attention_mask=mask)
+            return self.lens(tokens, attention_mask=attention_mask)
 
     @contextmanager
     def _hooked(self, hooks: Sequence[Hook]) -> Iterator[None]:
-        with (
-            _ONE_AT_A_TIME,
-            removing(
-                self.points[site.hook_name].register_forward_hook(lambda _point, _inputs, h, hook=hook: hook(h))
-                for site, hook in hooks
-            ),
-        ):
+        """Keep other threads off the model inside the block, and put these hooks on it."""
+        with _ONE_AT_A_TIME, removing(self._register(hook) for hook in hooks):
             yield
+
+    def _register(self, hook: Hook) -> RemovableHandle:
+        site, function = hook
+        hook_point = self.points[site.hook_name]
+        return hook_point.register_forward_hook(lambda _point, _inputs, activations: function(activations))
 
     def trace(
         self, prompts: Sequence[Prompt], sites: Sequence[HookSite], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
+        """Yield each prompt's index and trace, shortest first. `changes` apply to the tokens of the text."""
         for indices in batches_by_length([len(prompt.ids) for prompt in prompts]):
-            traces = self._trace([prompts[index] for index in indices], sites, losses, changes, indices)
+            batch = [prompts[index] for index in indices]
+            traces = self._trace_batch(batch, sites, losses, changes, indices)
             yield from zip(indices, traces, strict=True)
 
     def walk(
         self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
     ) -> Iterator[TextResiduals]:
-        """Each prompt is run whole."""
-        return (TextResiduals.of(prompt, next(self._trace([prompt], sites, False, {}))) for prompt in prompts)
+        """Yield the activations of each prompt's text, in order. Each prompt is run whole, without the cache."""
 
-    def _trace(
+        def trace_alone(prompt: Prompt) -> Trace:
+            return next(self._trace_batch([prompt], sites, losses=False, changes={}))
+
+        return (TextResiduals.of(prompt, trace_alone(prompt)) for prompt in prompts)
+
+    def _trace_batch(
         self,
         batch: Sequence[Prompt],
         sites: Sequence[HookSite],
         losses: bool,
         changes: Changes,
-        indices: Sequence[int] = (0,),
+        prompt_indices: Sequence[int] = (0,),
     ) -> Iterator[Trace]:
-        seen: dict[HookSite, Stream] = {}
-        logits = None
+        """Run one batch, and yield each prompt's trace. Without `losses`, the pass stops once every site is read."""
+        recorded: dict[HookSite, Stream] = {}
 
-        def keep(site: HookSite, h: Stream) -> None:
-            seen[site] = h.to(self.device)
-            if len(seen) == len(set(sites)) and not losses:
+        def record(site: HookSite, activations: Stream) -> None:
+            recorded[site] = activations.to(self.device)
+            if len(recorded) == len(set(sites)) and not losses:
                 raise StopForward
 
-        where = _between([(p.start, p.stop) for p in batch], max(len(p.ids) for p in batch))
-        hooks = _hooks(changes, where, torch.arange(where.shape[1]), indices)
+        longest = max(len(prompt.ids) for prompt in batch)
+        is_text = _span_mask([(prompt.start, prompt.stop) for prompt in batch], longest)
+        hooks = _change_hooks(changes, is_text, torch.arange(longest), prompt_indices)
+        hooks += [(site, partial(record, site)) for site in sites]
+        logits = None
         with suppress(StopForward):
-            logits = self.logits([p.ids for p in batch], hooks + [(at, partial(keep, at)) for at in sites])
-        for row, p in enumerate(batch):
-            loss = None
-            if logits is not None:
-                targets = torch.tensor(p.ids[p.start : p.stop], device=logits.device, dtype=torch.long)
-                before = logits[row, p.start - 1 : p.stop - 1].float()
-                loss = torch.nn.functional.cross_entropy(before, targets, reduction="none")
-            residuals = [seen[site][row, : len(p.ids)] for site in sites]
-            yield Trace(torch.stack(residuals) if residuals else torch.empty(0, len(p.ids), 0), loss)
+            logits = self.logits([prompt.ids for prompt in batch], hooks)
+
+        for row, prompt in enumerate(batch):
+            token_losses = None if logits is None else _text_losses(logits[row], prompt)
+            residuals = [recorded[site][row, : len(prompt.ids)] for site in sites]
+            if residuals:
+                yield Trace(torch.stack(residuals), token_losses)
+            else:
+                yield Trace(torch.empty(0, len(prompt.ids), 0), token_losses)
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
+        """Return the metric of every branch, in order, with a forward pass for each."""
         scores = []
         for group in groups:
-            donors: dict[Ids, dict[HookSite, Stream]] = defaultdict(dict)
-            for branch in group:
-                if branch.donor and branch.site is not None:
-                    donors[branch.donor][branch.site] = torch.empty(0)
-            for donor, kept in donors.items():
-                self._last_logits(donor, [(site, partial(kept.__setitem__, site)) for site in kept])
-            for branch in group:
-                hooks: list[Hook] = []
-                if branch.site is not None:
-                    given = donors[branch.donor][branch.site] if branch.donor else None
-                    hooks = [(branch.site, partial(_patch, branch, given))]
-                logits = self._last_logits(branch.ids, hooks)
-                scores.append(metric(logits))
+            scores.extend(self._score_group(group, metric))
         return torch.cat(scores).cpu()
 
+    def _score_group(self, group: Sequence[Branch], metric: Metric) -> list[Float[Tensor, "1 ..."]]:
+        donors = self._run_donors(group)
+        scores = []
+        for branch in group:
+            hooks: list[Hook] = []
+            if branch.site is not None:
+                donor_activations = donors[branch.donor][branch.site] if branch.donor else None
+                hooks.append((branch.site, partial(_patch, branch, donor_activations)))
+            scores.append(metric(self._last_logits(branch.ids, hooks)))
+        return scores
+
+    def _run_donors(self, group: Sequence[Branch]) -> dict[Ids, dict[HookSite, Stream]]:
+        """Run each of a group's donor prompts once, and return its activations at the sites where it is used."""
+        donors: dict[Ids, dict[HookSite, Stream]] = defaultdict(dict)
+        for branch in group:
+            if branch.donor and branch.site is not None:
+                donors[branch.donor][branch.site] = torch.empty(0)  # a placeholder, until the donor is run
+
+        def record(donor: Ids, site: HookSite, activations: Stream) -> None:
+            donors[donor][site] = activations
+
+        for donor, sites in donors.items():
+            self._last_logits(donor, [(site, partial(record, donor, site)) for site in sites])
+        return donors
+
     def _last_logits(self, ids: Ids, hooks: list[Hook]) -> Float[Tensor, "1 vocab"]:
-        steering = _hooks(self.steering(ids), _between([(0, len(ids))], len(ids)), torch.arange(len(ids)))
-        return self.logits([ids], [*steering, *hooks])[:, -1].float()
+        """Return the logits after one prompt, which is run with its steering and then with these hooks."""
+        changes = self.steering(ids)
+        every_token = _span_mask([(0, len(ids))], len(ids))
+        steering_hooks = _change_hooks(changes, every_token, torch.arange(len(ids)))
+        return self.logits([ids], [*steering_hooks, *hooks])[:, -1].float()
 
     def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
-        """Some of these models' caches cannot be cut back, so every reply starts afresh."""
+        """Do nothing. Some of these models' caches cannot be cut back, so every reply starts afresh."""
 
     def decoder(
         self,
@@ -149,23 +191,35 @@ class HookedBackend:
         firsts: Sequence[int] = (),
         kv_cache: KVCache | None = None,
     ) -> Decoder:
-        """With the transformers model's own cache. Padding goes on the left, and positions come from the mask."""
+        """Return a decoder that uses the transformers model's own cache, or none if there is no such model.
+
+        Padding goes on the left, and positions come from the mask. The first step runs the whole of the prompts.
+        """
         if not hasattr(self.lens, "original_model"):
             return self.uncached_decoder(prompts, steps, changes)
+
         longest = max(map(len, prompts))
-        waiting = torch.tensor([[0] * (longest - len(ids)) + list(ids[:-1]) for ids in prompts], dtype=torch.long)
-        mask = _between([(longest - len(ids), longest + steps) for ids in prompts], longest + steps)
-        positions, cache, seen = (mask.cumsum(1) - 1).clamp(min=0), None, 0
+        n_columns = longest + steps
+        padded = [[PADDING_ID] * (longest - len(ids)) + list(ids[:-1]) for ids in prompts]
+        all_but_last = torch.tensor(padded, dtype=torch.long)
+        is_token = _span_mask([(longest - len(ids), n_columns) for ids in prompts], n_columns)
+        positions = (is_token.cumsum(1) - 1).clamp(min=0)
+        cache = None
+        n_seen = 0
 
         @torch.no_grad()
         def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
-            nonlocal cache, seen
-            ids = torch.cat([waiting[:, seen:], newest[:, None].cpu()], dim=1)
-            new, seen = slice(seen, seen + ids.shape[1]), seen + ids.shape[1]
-            given = {"input_ids": ids, "attention_mask": mask[:, :seen].long(), "position_ids": positions[:, new]}
-            with self._hooked(_hooks(changes, mask[:, new], positions[:, new])):
+            nonlocal cache, n_seen
+            unseen = all_but_last[:, n_seen:]  # empty after the first step
+            tokens = torch.cat([unseen, newest[:, None].cpu()], dim=1)
+            new_columns = slice(n_seen, n_seen + tokens.shape[1])
+            n_seen = new_columns.stop
+
+            with self._hooked(_change_hooks(changes, is_token[:, new_columns], positions[:, new_columns])):
                 output = self.lens.original_model(
-                    **{name: x.to(self.device) for name, x in given.items()},
+                    input_ids=tokens.to(self.device),
+                    attention_mask=is_token[:, :n_seen].long().to(self.device),
+                    position_ids=positions[:, new_columns].to(self.device),
                     past_key_values=cache,
                     use_cache=True,
                     logits_to_keep=1,
@@ -176,59 +230,93 @@ class HookedBackend:
         return _keeping_every_row(step, len(prompts))
 
     def uncached_decoder(self, prompts: Sequence[Ids], steps: int, changes: Changes) -> Decoder:
-        """Every step runs the whole text again."""
+        """Return a decoder that runs the whole text again at every step."""
         texts = [list(ids[:-1]) for ids in prompts]
 
         def step(newest: Int[Tensor, " row"]) -> Float[Tensor, "row vocab"]:
             for text, token in zip(texts, newest.tolist(), strict=True):
                 text.append(token)
-            where = _between([(0, len(text)) for text in texts], max(map(len, texts)))
-            logits = self.logits([tuple(text) for text in texts], _hooks(changes, where, torch.arange(where.shape[1])))
-            return logits[torch.arange(len(texts)), [len(text) - 1 for text in texts]].float()
+            longest = max(map(len, texts))
+            is_token = _span_mask([(0, len(text)) for text in texts], longest)
+            hooks = _change_hooks(changes, is_token, torch.arange(longest))
+            logits = self.logits([tuple(text) for text in texts], hooks)
+            last_positions = [len(text) - 1 for text in texts]
+            return logits[torch.arange(len(texts)), last_positions].float()
 
         return _keeping_every_row(step, len(prompts))
 
 
-def _keeping_every_row(step: Callable[[Tensor], Tensor], count: int) -> Decoder:
-    """Not every model's cache can drop a row, so those that have ended run on unread."""
-    rows = torch.arange(count)
+def _text_losses(logits: Float[Tensor, "token vocab"], prompt: Prompt) -> Float[Tensor, " text_token"]:
+    """Return the negative log-probability of each token of a prompt's text, from the logits one position before it."""
+    targets = torch.tensor(prompt.ids[prompt.start : prompt.stop], device=logits.device, dtype=torch.long)
+    predictions = logits[prompt.start - 1 : prompt.stop - 1].float()
+    return torch.nn.functional.cross_entropy(predictions, targets, reduction="none")
+
+
+def _keeping_every_row(step: Callable[[Tensor], Tensor], n_rows: int) -> Decoder:
+    """Make a `Decoder` from a `step` that always runs all `n_rows` rows.
+
+    Not every model's cache can drop a row, so those that have ended are given token 0 and run on unread.
+    """
+    live_rows = torch.arange(n_rows)
 
     def decode(newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None) -> Float[Tensor, "row vocab"]:
-        nonlocal rows
-        rows = rows if going_on is None else rows[going_on.cpu()]
-        return step(torch.zeros(count, dtype=torch.long).index_copy(0, rows, newest.cpu()))[rows]
+        nonlocal live_rows
+        if going_on is not None:
+            live_rows = live_rows[going_on.cpu()]
+        tokens = torch.zeros(n_rows, dtype=torch.long).index_copy(0, live_rows, newest.cpu())
+        return step(tokens)[live_rows]
 
     return decode
 
 
-def _between(spans: Sequence[tuple[int, int]], length: int) -> Bool[Tensor, "row token"]:
+def _span_mask(spans: Sequence[tuple[int, int]], length: int) -> Bool[Tensor, "row token"]:
+    """Return a mask that is true in each row from the start of that row's span up to, and without, its stop."""
     starts, stops = torch.tensor(spans).T[..., None]
-    return (starts <= torch.arange(length)) & (torch.arange(length) < stops)
+    columns = torch.arange(length)
+    return (starts <= columns) & (columns < stops)
 
 
-def _hooks(
+def _change_hooks(
     changes: Changes,
-    where: Bool[Tensor, "row token"],
+    is_changed: Bool[Tensor, "row token"],
     positions: Int[Tensor, "*row token"],
-    indices: Sequence[int] = (),
+    prompt_indices: Sequence[int] = (),
 ) -> list[Hook]:
-    """`indices` are those of the rows' prompts, if they are not the rows' own."""
-    owners = torch.tensor(indices or range(len(where)))[:, None]
+    """Return hooks that apply `changes` to some tokens of a padded batch.
 
-    def changed(change: Change, h: Stream) -> Stream:
-        h, kept = h.clone(), where[:, -h.shape[1] :]  # some models run only the last token through their late layers
-        cells = (x.expand_as(where)[:, -h.shape[1] :][kept] for x in (owners, positions))
-        h[kept] = change(h[kept], *cells).to(h.dtype)
-        return h
+    Args:
+        changes: The change to make at each site.
+        is_changed: Whether each token is given to the changes.
+        positions: Each token's position in its prompt.
+        prompt_indices: The index of each row's prompt. The default is the index of the row.
+    """
+    if not prompt_indices:
+        prompt_indices = range(len(is_changed))
+    token_prompts = torch.tensor(prompt_indices)[:, None].expand_as(is_changed)
+    token_positions = positions.expand_as(is_changed)
 
-    return [(site, partial(changed, change)) for site, change in changes.items()]
+    def apply(change: Change, activations: Stream) -> Stream:
+        present = slice(-activations.shape[1], None)  # some models run only the last token through their late layers
+        selected = is_changed[:, present]
+        selected_prompts = token_prompts[:, present][selected]
+        selected_positions = token_positions[:, present][selected]
+
+        activations = activations.clone()
+        changed = change(activations[selected], selected_prompts, selected_positions)
+        activations[selected] = changed.to(activations.dtype)
+        return activations
+
+    return [(site, partial(apply, change)) for site, change in changes.items()]
 
 
-def _patch(branch: Branch, given: Stream | None, h: Stream) -> Stream:
-    h = h.clone()
-    if given is not None:
-        start = branch.start + given.shape[1] - h.shape[1]
-        h[:, branch.start : branch.start + branch.count] = given[:, start : start + branch.count]
+def _patch(branch: Branch, donor_activations: Stream | None, activations: Stream) -> Stream:
+    """Return the activations at a branch's site, with the donor's patched in and the push added to the last token."""
+    patched = activations.clone()
+    if donor_activations is not None:
+        donor_start = branch.start + donor_activations.shape[1] - patched.shape[1]  # they are aligned at their ends
+        patch = donor_activations[:, donor_start : donor_start + branch.count]
+        patched[:, branch.start : branch.start + branch.count] = patch
     if branch.push is not None:
-        h[:, -1] = h[:, -1].float() + branch.push.to(h.device)
-    return h
+        patched[:, -1] = patched[:, -1].float() + branch.push.to(patched.device)
+    return patched

@@ -1,6 +1,11 @@
 """Run packs, and decode with a cache, on a transformers model that shares the TransformerLens model's weights.
 
-A bridge cannot do this itself: it forces eager attention, and its hooks cannot change the sequence's length.
+A pack holds many prompts, and patched runs of them, as the rows of one sequence: `packing.py` explains it. The model's
+own forward pass runs it, with two things replaced. Attention follows the pack's tree (see `attention.py`), and a hook
+before each block can read the rows, change them, or add those that are born at that layer.
+
+A `TransformerBridge` cannot do this itself: it forces eager attention, and its hooks cannot change the sequence's
+length.
 """
 
 from bisect import bisect_right
@@ -42,31 +47,33 @@ from mi_emotions.models.packing import (
 )
 
 Memory = dict[int, tuple[Heads, Heads]]
+"""The cached keys and values of each layer."""
+LayerHooks = Mapping[int, Callable[[Activations], Activations]]
+"""What to do to the residual stream at the input of each of some layers."""
 
 LOGIT_ROWS = 256
 """Logits over the whole vocabulary are computed for this many rows at a time."""
 SPARE_SLOTS = 16
-"""Decoding attends to the whole of its keys and values, since a part would be copied. They grow by this much."""
+"""Decoding attends to the whole of its cache, since a part would be copied. So a cache has few empty slots, and when
+they are used up it grows by this many."""
+GROWTH_DIVISOR = 32
+"""A long cache grows by its size divided by this, if that is more than `SPARE_SLOTS`."""
 
 
 class PackedBackend:
+    """The fast `Backend`, which computes only once what several prompts or patched runs have in common."""
+
     def __init__(self, network: Any) -> None:
-        """Takes `network` over: pass a copy."""
+        """Take over a transformers model. Its attention, linear layers and hooks are changed, so pass a copy."""
         config = network.config
-        depth = config.num_hidden_layers
-        window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
-        if others := set(kinds) - {"full_attention", "sliding_attention"}:
-            raise attention.Unsupported(
-                f"some of its layers use {min(others).replace('_', ' ')}, which packs would mix up"
-            )
-        self.windows = [window if kind == "sliding_attention" else None for kind in kinds]
+        self.windows = _sliding_windows(config)
         self.softcap = getattr(config, "final_logit_softcapping", None)
         self.backbone = network.base_model
         self.head = network.get_output_embeddings()
         self.blocks = next(part for part in self.backbone.children() if isinstance(part, nn.ModuleList))
         self.device = network.get_input_embeddings().weight.device
         self.pack_rows = PACK_ROWS
+
         config._attn_implementation = attention.NAME
         hardware.with_fast_linears(network)
         for layer, block in enumerate(self.blocks):
@@ -75,91 +82,136 @@ class PackedBackend:
     @torch.no_grad()
     def _forward(
         self,
-        tokens: Tensor,
-        positions: Tensor,
+        tokens: Int[Tensor, "batch token"],
+        positions: Int[Tensor, "batch token"],
         layout: AttentionContext,
-        hooks: Mapping[int, Callable[[Activations], Activations]],
+        hooks: LayerHooks,
     ) -> Activations:
-        """The final, normalised rows. A hook may return more or fewer rows of a pack than it was given."""
-
+        """Return every row's residual stream after the final norm. A hook may change how many rows a pack has."""
         output = self.backbone(
             input_ids=tokens, position_ids=positions, use_cache=False, layout=replace(layout, hooks=hooks)
         )
         return output.last_hidden_state.flatten(0, 1)
 
     def _run(
-        self,
-        plan: Plan,
-        hooks: Mapping[int, Callable[[Activations], Activations]],
-        memory: Memory | None = None,
-        past: Memory | None = None,
+        self, plan: Plan, hooks: LayerHooks, memory: Memory | None = None, past: Memory | None = None
     ) -> Activations:
-        """Every row of the pack comes after, and sees, all of the `past`."""
-        before = torch.arange(max((keys.shape[2] for keys, _ in (past or {}).values()), default=0), device=self.device)
-        positions, visible = plan.positions + len(before), nn.functional.pad(plan.visible, (len(before), 0), value=True)
-        distance = (
-            (positions.int()[:, None] - torch.cat([before, positions]).int())[None] if any(self.windows) else None
-        )
-        layout = AttentionContext(visible[None], distance, self.windows, memory, past=past or {})
+        """Run a pack, and return every row's residual stream after the final norm.
+
+        Args:
+            plan: The pack.
+            hooks: What to do to the rows before each block.
+            memory: If given, it is filled with the keys and values of the past and of the pack.
+            past: The keys and values of earlier tokens. Every row of the pack comes after, and sees, all of them.
+        """
+        if past is None:
+            past = {}
+        n_past = max((keys.shape[2] for keys, _ in past.values()), default=0)
+        positions = plan.positions + n_past
+        visible = nn.functional.pad(plan.visible, (n_past, 0), value=True)
+
+        distance = None
+        if any(self.windows):
+            key_positions = torch.cat([torch.arange(n_past, device=self.device), positions])
+            distance = (positions.int()[:, None] - key_positions.int())[None]
+
+        layout = AttentionContext(visible[None], distance, self.windows, memory, past=past)
         return self._forward(plan.tokens[None], positions[None], layout, hooks)
 
     @torch.no_grad()
-    def _logits(self, rows: Activations, tokens: Sequence[int] | None = None) -> Float[Tensor, "row column"]:
-        if tokens is None or not hardware.is_plain_linear(self.head):
-            logits = self.head(rows).float()[:, slice(None) if tokens is None else list(tokens)]
+    def _logits(self, final: Activations, tokens: Sequence[int] | None = None) -> Float[Tensor, "row column"]:
+        """Return the logits of `tokens`, or of the whole vocabulary, from the residual stream after the final norm."""
+        if tokens is None:
+            logits = self.head(final).float()
+        elif hardware.is_plain_linear(self.head):
+            weight = self.head.weight[list(tokens)].float()
+            bias = 0 if self.head.bias is None else self.head.bias[list(tokens)]
+            logits = final.to(weight) @ weight.T + bias
         else:
-            weight, bias = self.head.weight[list(tokens)].float(), self.head.bias
-            logits = rows.to(weight) @ weight.T + (0 if bias is None else bias[list(tokens)])
-        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+            logits = self.head(final).float()[:, list(tokens)]
+
+        if self.softcap is None:
+            return logits
+        return self.softcap * torch.tanh(logits / self.softcap)
 
     @frozen_weights()
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
+        """Return the metric of every branch, in order. A patched run costs only the rows and layers that it changes."""
         scores = []
         for pack in pack_branches(groups, self.pack_rows):
             plan = pack.plan(self.device)
-            final = self._run(plan, {layer: partial(_grow, plan, layer) for layer in range(len(self.blocks))})
-            for rows in final[plan.ends.to(final.device)].split(LOGIT_ROWS):
-                scores.append(metric.function(self._logits(rows, metric.tokens)))
+            hooks = {layer: partial(_grow, plan, layer) for layer in range(len(self.blocks))}
+            final = self._run(plan, hooks)
+            for last_tokens in final[plan.ends.to(final.device)].split(LOGIT_ROWS):
+                scores.append(metric.function(self._logits(last_tokens, metric.tokens)))
         return torch.cat(scores).cpu()
 
     def trace(
         self, prompts: Sequence[Prompt], sites: Sequence[HookSite], losses: bool, changes: Changes
     ) -> Iterator[tuple[int, Trace]]:
-        shared = [(prompt.ids, prompt.start if changes else None) for prompt in prompts]
-        for pack, paths in pack_prompts(shared, self.pack_rows):
+        """Yield each prompt's index and trace, shortest first. `changes` apply to the tokens of the text."""
+        # A row that is changed must belong to one prompt, so then only the rows before the text are shared.
+        shareable = [(prompt.ids, prompt.start if changes else None) for prompt in prompts]
+        for pack, paths in pack_prompts(shareable, self.pack_rows):
             plan = pack.plan(self.device)
-            texts = {index: range(prompts[index].start, prompts[index].stop) for index in paths}
-            changed = self._cells(paths, texts)
-            seen, final = self._read(plan, sites, losses, changes, changed)
-            by_prompt: Sequence[Tensor | None] = [None] * len(paths)
-            if final is not None:
-                parents = [pack.rows[paths[index][at]].parent for index in paths for at in texts[index]]
-                by_prompt = self._losses(final[parents], plan.tokens[changed[0]]).split([*map(len, texts.values())])
-            for (index, path), loss in zip(paths.items(), by_prompt, strict=True):
-                yield index, Trace(_rows(seen, torch.tensor(path, device=self.device)), loss)
+            text_positions = {index: range(prompts[index].start, prompts[index].stop) for index in paths}
+            text_tokens = self._locate(paths, text_positions)
+            residuals, final = self._read(plan, sites, losses, changes, text_tokens)
 
-    def _cells(self, paths: Mapping[int, list[int]], spans: Mapping[int, range]) -> Int[Tensor, "3 token"]:
-        """The rows of these spans, each with its prompt's index and its position."""
-        cells = [(paths[index][at], index, at) for index in paths for at in spans[index]]
-        return torch.tensor(cells, dtype=torch.long, device=self.device).reshape(-1, 3).T
+            prompt_losses: Sequence[Tensor | None] = [None] * len(paths)
+            if final is not None:
+                text_rows, _, _ = text_tokens
+                predicting_rows: list[int] = []
+                for index, path in paths.items():
+                    predicting_rows.extend(pack.rows[path[position]].parent for position in text_positions[index])
+                text_lengths = [len(positions) for positions in text_positions.values()]
+                prompt_losses = self._losses(final[predicting_rows], plan.tokens[text_rows]).split(text_lengths)
+
+            for (index, path), token_losses in zip(paths.items(), prompt_losses, strict=True):
+                rows = torch.tensor(path, device=self.device)
+                yield index, Trace(_select_rows(residuals, rows), token_losses)
+
+    def _locate(self, paths: Mapping[int, list[int]], positions: Mapping[int, range]) -> Int[Tensor, "3 token"]:
+        """Return the row in the pack, the prompt's index and the position of each token at some positions.
+
+        Both arguments are keyed by the index of the prompt.
+        """
+        tokens = []
+        for index, path in paths.items():
+            tokens.extend((path[position], index, position) for position in positions[index])
+        return torch.tensor(tokens, dtype=torch.long, device=self.device).reshape(-1, 3).T
 
     def walk(
         self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
     ) -> Iterator[TextResiduals]:
-        """Each pack starts from the keys and values that the last prompt of the one before it left."""
-        held = kv_cache or KVCache()
+        """Yield the activations of each prompt's text, in order.
+
+        The prompts are packed a few at a time. Each pack starts from the keys and values that the last prompt of the
+        one before it left, and holds only the tokens that come after those.
+        """
+        # The caller's cache needs every layer. One of our own needs only those below the last site.
+        to_the_end = kv_cache is not None
+        cache = KVCache() if kv_cache is None else kv_cache
         for group in runs_of_prompts(prompts, self.pack_rows):
-            known = min(min(shared_prefix(held.ids, p.ids), p.start, len(p.ids) - 1) for p in group)
-            pack, memory = Pack(), Memory()
-            paths = [torch.tensor(pack.add_prompt(prompt.ids[known:]), device=self.device) for prompt in group]
-            seen, _ = self._read(pack.plan(self.device), sites, bool(kv_cache), {}, None, memory, held.first(known))
-            last = torch.cat([torch.arange(known, device=self.device), known + paths[-1]])
+            n_cached = min(_n_reusable_tokens(cache, prompt) for prompt in group)
+            pack = Pack()
+            memory: Memory = {}
+            paths = [torch.tensor(pack.add_prompt(prompt.ids[n_cached:]), device=self.device) for prompt in group]
+            residuals, _ = self._read(
+                pack.plan(self.device), sites, to_the_end, {}, None, memory=memory, past=cache.first(n_cached)
+            )
+
+            # The memory now holds the past and then the whole pack, of which only the last prompt's rows are kept.
             if len(group) > 1:
-                _changed(memory, lambda heads, last=last: heads.index_select(2, last.to(heads.device)))
-            held.ids, held.memory = group[-1].ids, memory
+                kept_slots = torch.cat([torch.arange(n_cached, device=self.device), n_cached + paths[-1]])
+                _update_each(memory, partial(_select, dim=2, indices=kept_slots))
+            cache.ids = group[-1].ids
+            cache.memory = memory
+
             for prompt, path in zip(group, paths, strict=True):
-                read = _rows(seen, torch.cat([path[prompt.start - known : prompt.stop - known], path[-1:]]))
-                yield TextResiduals(read[:, :-1], read[:, -1])
+                text_rows = path[prompt.start - n_cached : prompt.stop - n_cached]
+                text_and_last = _select_rows(residuals, torch.cat([text_rows, path[-1:]]))
+                yield TextResiduals(text=text_and_last[:, :-1], last=text_and_last[:, -1])
 
     def _read(
         self,
@@ -167,39 +219,59 @@ class PackedBackend:
         sites: Sequence[HookSite],
         to_the_end: bool,
         changes: Changes,
-        changed: Int[Tensor, "3 token"] | None,
-        *memories: Memory,
+        changed_tokens: Int[Tensor, "3 token"] | None,
+        memory: Memory | None = None,
+        past: Memory | None = None,
     ) -> tuple[list[Activations], Activations | None]:
-        layers = [residual_layer(site) for site in sites]
-        by_layer = {residual_layer(site): change for site, change in changes.items()}
-        seen: dict[int, Activations] = {}
+        """Run a pack of whole prompts, and record its residual stream. `memory` and `past` are as in `_run`.
 
-        def visit(layer: int, h: Activations) -> Activations:
-            if layer in by_layer and changed is not None:
-                rows, owners, positions = changed.to(h.device)
-                h = h.index_copy(0, rows, by_layer[layer](h[rows], owners, positions).to(h.dtype))
-            seen[layer] = h.to(self.device)
+        Args:
+            plan: The pack.
+            sites: Where to record. A site is recorded after it is changed.
+            to_the_end: Whether to run every layer, or to stop at the last of the sites.
+            changes: What to do to the changed tokens.
+            changed_tokens: The tokens to change, as `_locate` gives them.
+
+        Returns:
+            Every row's residual stream at each site, and that after the final norm, or None if the pass stopped early.
+        """
+        layers = [residual_layer(site) for site in sites]
+        change_at_layer = {residual_layer(site): change for site, change in changes.items()}
+        recorded: dict[int, Activations] = {}
+
+        def change_and_record(layer: int, residuals: Activations) -> Activations:
+            if layer in change_at_layer and changed_tokens is not None:
+                rows, prompt_indices, positions = changed_tokens.to(residuals.device)
+                changed = change_at_layer[layer](residuals[rows], prompt_indices, positions)
+                residuals = residuals.index_copy(0, rows, changed.to(residuals.dtype))
+            recorded[layer] = residuals.to(self.device)
             if not to_the_end and layer == max(layers):
                 raise StopForward
-            return h
+            return residuals
 
+        hooks = {layer: partial(change_and_record, layer) for layer in {*layers, *change_at_layer}}
         final = None
         with suppress(StopForward):
-            final = self._run(plan, {layer: partial(visit, layer) for layer in {*layers, *by_layer}}, *memories)
-        return [seen[layer] for layer in layers], final
+            final = self._run(plan, hooks, memory, past)
+        return [recorded[layer] for layer in layers], final
 
-    def _losses(self, rows: Activations, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+    def _losses(self, final: Activations, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+        """Return the negative log-probability that each row gives to its target token."""
         losses = []
-        for part, wanted in zip(rows.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
-            logits = self._logits(part)
-            losses.append(nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="none"))
+        for final_chunk, target_chunk in zip(final.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+            logits = self._logits(final_chunk)
+            losses.append(nn.functional.cross_entropy(logits, target_chunk.to(logits.device), reduction="none"))
         return torch.cat(losses)
 
     def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
-        known = shared_prefix(kv_cache.ids, ids)
-        kv_cache.ids, kv_cache.memory = ids[:known], kv_cache.first(known)
-        for stop in range(known + self.pack_rows, len(ids) + self.pack_rows, self.pack_rows):
-            next(self.walk([Prompt(part := ids[:stop], len(part), len(part))], [], kv_cache))
+        """Make `kv_cache` hold these tokens. It keeps the prefix that it has, and gains the rest a pack at a time."""
+        n_cached = shared_prefix(kv_cache.ids, ids)
+        kv_cache.memory = kv_cache.first(n_cached)
+        kv_cache.ids = ids[:n_cached]
+        for start in range(n_cached, len(ids), self.pack_rows):
+            prefix = ids[: start + self.pack_rows]
+            prompt_without_text = Prompt(prefix, len(prefix), len(prefix))
+            next(self.walk([prompt_without_text], [], kv_cache))
 
     def decoder(
         self,
@@ -209,110 +281,207 @@ class PackedBackend:
         firsts: Sequence[int] = (),
         kv_cache: KVCache | None = None,
     ) -> Decoder:
-        """Each row's keys and values end at the same slot."""
-        known = max(map(len, prompts)) - 1
-        firsts, spare = firsts or [*map(len, prompts)], min(steps, SPARE_SLOTS)
-        if kv_cache and len(set(prompts)) == 1 and 0 < known <= min(firsts):
+        """Return a decoder whose cache holds all but the last token of each prompt.
+
+        The cache is padded on the left, so that every row's keys and values end at the same slot, and a step writes
+        one slot for the whole batch. `kv_cache` is used if all rows have one prompt, which is unchanged up to its last
+        token.
+        """
+        n_prefilled = max(map(len, prompts)) - 1
+        if not firsts:
+            firsts = [len(ids) for ids in prompts]
+        n_spare = min(steps, SPARE_SLOTS)
+        n_slots = n_prefilled + n_spare
+
+        if kv_cache is not None and len(set(prompts)) == 1 and 0 < n_prefilled <= min(firsts):
             self.prefill(prompts[0][:-1], kv_cache)
-            memory = _changed(
-                dict(kv_cache.memory), lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), spare)
-            )
+            memory = dict(kv_cache.memory)
+            _update_each(memory, lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), n_spare))
         else:
-            memory = self._prefill_batch([ids[:-1] for ids in prompts], known, known + spare, changes, firsts)
-        padding = torch.tensor([known + 1 - len(ids) for ids in prompts], device=self.device)
-        slots, size, rows, weights = (
-            count(known),
-            known + spare,
-            torch.arange(len(prompts), device=self.device),
-            weight_cache(),
-        )
+            memory = self._prefill_batch([ids[:-1] for ids in prompts], n_prefilled, n_slots, changes, firsts)
+
+        padding = torch.tensor([n_prefilled + 1 - len(ids) for ids in prompts], device=self.device)
+        free_slots = count(n_prefilled)
+        live_rows = torch.arange(len(prompts), device=self.device)
+        cached_weights = weight_cache()
 
         def step(
             newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
         ) -> Float[Tensor, "row vocab"]:
-            nonlocal size, rows
+            nonlocal n_slots, live_rows
             if going_on is not None:
-                rows = rows[going_on.to(self.device)]
-                _changed(memory, lambda heads: heads.index_select(0, going_on.to(heads.device)))
-            if (slot := next(slots)) == size:
-                size += (more := max(SPARE_SLOTS, size // 32))
-                _changed(memory, partial(_with_room, slots=more))
-            past = (torch.arange(size, device=self.device) - padding[rows, None])[:, None]
-            now = past[..., slot]
-            layout = AttentionContext(
-                (past >= 0) & (past <= now[..., None]), now[..., None] - past, self.windows, memory, slot
-            )
+                live_rows = live_rows[going_on.to(self.device)]
+                _update_each(memory, partial(_select, dim=0, indices=going_on))
+
+            slot = next(free_slots)
+            if slot == n_slots:
+                n_new_slots = max(SPARE_SLOTS, n_slots // GROWTH_DIVISOR)
+                n_slots += n_new_slots
+                _update_each(memory, partial(_with_room, n_slots=n_new_slots))
+
+            # A slot of padding has a negative position, and an empty slot has one that is later than the query's.
+            slots = torch.arange(n_slots, device=self.device)
+            key_positions = (slots - padding[live_rows, None])[:, None]  # row × 1 × slot
+            positions = key_positions[..., slot]  # row × 1
+            visible = (key_positions >= 0) & (key_positions <= positions[..., None])
+            distance = positions[..., None] - key_positions
+            layout = AttentionContext(visible, distance, self.windows, memory, slot)
+
             hooks = {
-                residual_layer(site): lambda h, change=change: change(h, rows, now[:, 0])
+                residual_layer(site): lambda residuals, change=change: change(residuals, live_rows, positions[:, 0])
                 for site, change in changes.items()
             }
-            with frozen_weights(weights):
-                return self._logits(self._forward(newest[:, None].to(self.device), now, layout, hooks))
+            with frozen_weights(cached_weights):
+                final = self._forward(newest[:, None].to(self.device), positions, layout, hooks)
+                return self._logits(final)
 
         return step
 
     def _prefill_batch(
-        self, prompts: Sequence[Ids], end: int, slots: int, changes: Changes, firsts: Sequence[int]
+        self, prompts: Sequence[Ids], end: int, n_slots: int, changes: Changes, firsts: Sequence[int]
     ) -> Memory:
-        """Rows share their tokens up to the first that is changed, so equal prompts are computed once."""
+        """Return a cache of `n_slots` slots for each prompt, in which the prompt's keys and values stop at slot `end`.
+
+        The prompts are run as packs, in which they share their tokens up to the first that is changed, at the position
+        in `firsts`. Equal prompts that have no change are computed once.
+        """
+        stand_ins = _stand_ins(prompts, firsts)
+        distinct = list(dict.fromkeys(stand_ins))
+        shareable: list[tuple[Ids, int]] = []
+        for index in distinct:
+            # An empty prompt needs a row too, though nothing attends to it.
+            ids = prompts[index] if prompts[index] else (0,)
+            shareable.append((ids, firsts[index]))
+
         memory: Memory = {}
-        owners: dict[object, int] = {}
-        leader = [owners.setdefault(ids if firsts[row] >= len(ids) else row, row) for row, ids in enumerate(prompts)]
-        distinct = list(owners.values())
-        for pack, found in pack_prompts([(prompts[row] or (0,), firsts[row]) for row in distinct], self.pack_rows):
-            computed, paths = Memory(), {distinct[index]: path for index, path in found.items()}
-            changed = self._cells(paths, {row: range(firsts[row], len(prompts[row])) for row in paths})
-            self._read(pack.plan(self.device), [], True, changes, changed, computed)
-            rows = [row for row in range(len(prompts)) if leader[row] in paths]
-            padded = [([0] * end + paths[leader[row]])[-end:] if end else [] for row in rows]
-            index = torch.tensor(padded, dtype=torch.long)
-            for layer, (key, value) in computed.items():
+        for pack, distinct_paths in pack_prompts(shareable, self.pack_rows):
+            pack_memory: Memory = {}
+            paths = {distinct[place]: path for place, path in distinct_paths.items()}
+            changed_positions = {index: range(firsts[index], len(prompts[index])) for index in paths}
+            changed_tokens = self._locate(paths, changed_positions)
+            self._read(pack.plan(self.device), [], True, changes, changed_tokens, memory=pack_memory)
+
+            # Copy the keys and values along each prompt's path from the pack to that prompt's place in the batch.
+            indices = [index for index, stand_in in enumerate(stand_ins) if stand_in in paths]
+            padded_paths = [_left_padded(paths[stand_ins[index]], end) for index in indices]
+            rows = torch.tensor(padded_paths, dtype=torch.long)  # prompt × slot
+            for layer, (keys, values) in pack_memory.items():
                 if layer not in memory:
-                    keys, values = (x.new_zeros(len(prompts), x.shape[1], slots, x.shape[3]) for x in (key, value))
-                    memory[layer] = keys, values
-                for buffer, new in zip(memory[layer], (key, value), strict=True):
-                    buffer[rows, :, :end] = new[0][:, index.to(new.device)].transpose(0, 1)
+                    memory[layer] = _zero_cache(keys, len(prompts), n_slots), _zero_cache(values, len(prompts), n_slots)
+                for cache, heads in zip(memory[layer], (keys, values), strict=True):
+                    cache[indices, :, :end] = heads[0][:, rows.to(heads.device)].transpose(0, 1)
         return memory
 
 
-def _rows(layers: Sequence[Activations], rows: Int[Tensor, " token"]) -> Float[Tensor, "layer token d_model"]:
-    if not layers:
+def _sliding_windows(config: Any) -> list[int | None]:
+    """Return the width of each layer's sliding window, or None where it has none, from a transformers config."""
+    n_layers = config.num_hidden_layers
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:
+        layer_types = ["sliding_attention"] * n_layers
+
+    other_types = set(layer_types) - {"full_attention", "sliding_attention"}
+    if other_types:
+        raise attention.Unsupported(
+            f"some of its layers use {min(other_types).replace('_', ' ')}, which packs would mix up"
+        )
+    return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
+
+
+def _n_reusable_tokens(cache: KVCache, prompt: Prompt) -> int:
+    """Return how many of a prompt's first tokens can come from the cache. Its text and its last token must be run."""
+    return min(shared_prefix(cache.ids, prompt.ids), prompt.start, len(prompt.ids) - 1)
+
+
+def _stand_ins(prompts: Sequence[Ids], firsts: Sequence[int]) -> list[int]:
+    """Return, for each prompt, the index of the prompt that is computed in its place.
+
+    A prompt that is changed stands for itself. Of equal prompts that are not changed, the first stands for them all.
+    """
+    first_unchanged: dict[Ids, int] = {}
+    stand_ins = []
+    for index, ids in enumerate(prompts):
+        is_changed = firsts[index] < len(ids)
+        if is_changed:
+            stand_ins.append(index)
+        else:
+            stand_ins.append(first_unchanged.setdefault(ids, index))
+    return stand_ins
+
+
+def _left_padded(path: list[int], length: int) -> list[int]:
+    """Return the last `length` rows of a path, with row 0 as padding before them if there are too few."""
+    if length == 0:
+        return []
+    padded = [0] * length + path
+    return padded[-length:]
+
+
+def _select_rows(residuals: Sequence[Activations], rows: Int[Tensor, " token"]) -> Float[Tensor, "layer token d_model"]:
+    """Return some rows of each layer's residual stream, copied straight into one tensor."""
+    if not residuals:
         return torch.empty(0, len(rows), 0, device=rows.device)
-    found = layers[0].new_empty(len(layers), len(rows), layers[0].shape[1])
-    for h, into in zip(layers, found, strict=True):
-        torch.index_select(h, 0, rows, out=into)
-    return found
+    d_model = residuals[0].shape[1]
+    selected = residuals[0].new_empty(len(residuals), len(rows), d_model)
+    for at_layer, selected_at_layer in zip(residuals, selected, strict=True):
+        torch.index_select(at_layer, 0, rows, out=selected_at_layer)
+    return selected
 
 
-def _changed(memory: Memory, change: Callable[[Heads], Heads]) -> Memory:
-    """In place and a layer at a time, so that there are never two of the whole."""
+def _update_each(memory: Memory, update: Callable[[Heads], Heads]) -> None:
+    """Update the keys and the values in place and a layer at a time, so that there are never two of the whole cache."""
     for layer, (keys, values) in memory.items():
-        memory[layer] = change(keys), change(values)
-    return memory
+        memory[layer] = update(keys), update(values)
 
 
-def _with_room(heads: Heads, slots: int) -> Heads:
-    return nn.functional.pad(heads, (0, 0, 0, slots)).contiguous()
+def _select(heads: Heads, dim: int, indices: Int[Tensor, " index"]) -> Heads:
+    return heads.index_select(dim, indices.to(heads.device))
 
 
-def _before_block(layer: int, _block: nn.Module, args: Any, kwargs: Any) -> Any:
-    if (hook := kwargs["layout"].hooks.get(layer)) is None:
+def _with_room(heads: Heads, n_slots: int) -> Heads:
+    """Return keys or values with `n_slots` empty slots after them."""
+    return nn.functional.pad(heads, (0, 0, 0, n_slots)).contiguous()
+
+
+def _zero_cache(like: Heads, batch_size: int, n_slots: int) -> Heads:
+    _, n_heads, _, d_head = like.shape
+    return like.new_zeros(batch_size, n_heads, n_slots, d_head)
+
+
+def _before_block(
+    layer: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Apply the hook that this call's `AttentionContext` has for this layer, if any, to the input of a block.
+
+    The hook may change the number of rows, so the rotary embeddings are cut to the rows that it returns.
+    """
+    hook = kwargs["layout"].hooks.get(layer)
+    if hook is None:
         return None
     if any(isinstance(arg, Tensor) and arg.is_floating_point() and arg.ndim == 3 for arg in args[1:]):
         raise attention.Unsupported("its blocks take inputs for each token beside the residual stream")
-    h = hook(args[0].flatten(0, 1)).unflatten(0, (len(args[0]), -1))
+
+    residuals = args[0]
+    batch_size = len(residuals)
+    residuals = hook(residuals.flatten(0, 1)).unflatten(0, (batch_size, -1))
     if kwargs.get("position_embeddings") is not None:
-        kwargs = {
-            **kwargs,
-            "position_embeddings": tuple(part[:, : h.shape[1]] for part in kwargs["position_embeddings"]),
-        }
-    return (h, *args[1:]), kwargs
+        n_rows = residuals.shape[1]
+        embeddings = tuple(part[:, :n_rows] for part in kwargs["position_embeddings"])
+        kwargs = {**kwargs, "position_embeddings": embeddings}
+    return (residuals, *args[1:]), kwargs
 
 
 def _grow(plan: Plan, layer: int, h: Activations) -> Activations:
-    """Add the rows that are born at this layer."""
-    old, new = bisect_right(plan.born, layer - 1), bisect_right(plan.born, layer)
-    newborn = h[plan.sources[old:new].to(h.device)]
+    """Return the residual stream `h` of the rows that were born before this layer, followed by those born at it.
+
+    A new row is a copy of its source row, plus its push. The embedding gives a row for every token of the pack, so at
+    layer 0 this also drops the copies that are not born yet.
+    """
+    n_before = bisect_right(plan.born, layer - 1)
+    n_after = bisect_right(plan.born, layer)
+    newborn = h[plan.sources[n_before:n_after].to(h.device)]
     if plan.pushes is not None:
-        newborn = (newborn.float() + plan.pushes[old:new].to(h.device)).to(h.dtype)
-    return torch.cat([h[:old], newborn])
+        pushes = plan.pushes[n_before:n_after].to(h.device)
+        newborn = (newborn.float() + pushes).to(h.dtype)
+    return torch.cat([h[:n_before], newborn])
