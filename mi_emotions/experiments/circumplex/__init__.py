@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class CircumplexSettings(Settings):
+    """Where and how the stories are read, and how their activations are prepared before axes are fitted."""
+
     layer: AnyLayer = None
     """The layer of the cued verdicts and the default axes. Unset, each is chosen on validation topics."""
     study_layer: AnyLayer = None

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from mi_emotions.data.inputs import Story
-from mi_emotions.experiments.circumplex.fitting import ActivationsAt
+from mi_emotions.experiments.circumplex.fitting import TOP_COMPONENTS, ActivationsAt
 from mi_emotions.experiments.circumplex.result import Leak
 from mi_emotions.materials.stories import story_prompt
 from mi_emotions.methods import statistics
@@ -17,61 +18,88 @@ from mi_emotions.methods.plane import Dataset, LayerSearch, PlaneFit
 from mi_emotions.methods.readouts import capture
 from mi_emotions.methods.splits import split_stories
 from mi_emotions.methods.word_counts import WordCounts
+from mi_emotions.models.chat import Prompt
 from mi_emotions.models.logit_lens import logit_directions
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store
 
+BASELINE_COMPONENTS = TOP_COMPONENTS["cued"]
+"""A baseline may use as many principal components as the cued readout, with which it is compared."""
 
-def baselines(model: Model, stories: Sequence[Story], dataset: Dataset) -> dict[str, Any]:
-    return {"tfidf": _tfidf(stories, dataset), "unembedding": _unembedding(model, dataset)}
 
-
-def _tfidf(stories: Sequence[Story], dataset: Dataset) -> PlaneFit | None:
-    """The same procedure on word counts, with the cued readout's choice of four components."""
+def tfidf_baseline(stories: Sequence[Story], dataset: Dataset) -> PlaneFit | None:
+    """Look for the circumplex in the stories' word counts. Return None if there are too few different words."""
     texts = np.array([story.text for story in stories], dtype=object)
-    x = WordCounts.tf_idf(texts[dataset.rows("train", "validation")]).of(texts)
-    if x.shape[1] < 4:
+    training_texts = texts[dataset.rows("train", "validation")]
+    word_counts = WordCounts.tf_idf(training_texts).of(texts)
+    if word_counts.shape[1] < BASELINE_COMPONENTS:
         return None
-    return LayerSearch(lambda _: x, [0], replace(dataset, rescale=False), top=4).judge([0])
+    return _judge_as_one_layer(word_counts, replace(dataset, rescale=False))
 
 
-def _unembedding(model: Model, dataset: Dataset) -> PlaneFit | None:
-    """The same on the emotion words' own output directions, which owe nothing to any story."""
-    spelled = {name: tokens for name in dataset.emotions.names if (tokens := model.chat.single_tokens(name))}
+def unembedding_baseline(model: Model, dataset: Dataset) -> PlaneFit | None:
+    """Look for the circumplex in the emotion words' own output directions, which owe nothing to any story.
+
+    Only words that can be spelled as a single token count. Return None if too few of those are rated.
+    """
+    tokens_by_emotion = {}
+    for name in dataset.emotions.names:
+        tokens = model.chat.single_tokens(name)
+        if tokens:
+            tokens_by_emotion[name] = tokens
+
     ratings = dict(zip(dataset.emotions.names, map(tuple, dataset.emotions.ratings), strict=True))
-    emotions = Emotions.build(list(spelled), ratings)
-    if not spelled or not emotions.rated.any():
+    emotions = Emotions.build(list(tokens_by_emotion), ratings)
+    if not tokens_by_emotion or not emotions.rated.any():
         return None
-    rows = torch.stack([logit_directions(model, tokens).mean(0) for tokens in spelled.values()])
-    split = split_stories([Story(name, name) for name in spelled])
-    return LayerSearch(lambda _: rows, [0], Dataset(emotions, np.arange(len(rows)), split, seed=dataset.seed), 4).judge(
-        [0]
-    )
+
+    directions = torch.stack([logit_directions(model, tokens).mean(0) for tokens in tokens_by_emotion.values()])
+    split = split_stories([Story(name, name) for name in tokens_by_emotion])
+    one_row_each = Dataset(emotions, np.arange(len(directions)), split, seed=dataset.seed)
+    return _judge_as_one_layer(directions, one_row_each)
+
+
+def _judge_as_one_layer(vectors: Float[Tensor, "row width"], dataset: Dataset) -> PlaneFit:
+    """Put vectors through the same procedure as activations, as if they were the only layer of a model."""
+    search = LayerSearch(lambda _: vectors, [0], dataset, BASELINE_COMPONENTS)
+    return search.judge([0])
 
 
 def reply_readout(
     model: Model, stories: Sequence[Story], dataset: Dataset, layer: int, store: Store
 ) -> tuple[ActivationsAt, Leak]:
-    """The study's readout, and its leak: how often a reply, read after a prompt that names another emotion,
-    is taken for the prompt's emotion and how often for its own."""
-    names, test = dataset.emotions.names, dataset.rows("test")
-    others = (dataset.labels + np.random.default_rng(dataset.seed).integers(1, len(names), len(stories))) % len(names)
+    """Return the circumplex study's readout, and how far the prompt leaks into it at this layer.
+
+    That readout is the mean over a story's tokens, as the reply to the prompt that asked for it and named its emotion.
+    To measure the leak, each test story is also read after a prompt that names another emotion. We count how often it
+    is then taken for the prompt's emotion, and how often for its own.
+    """
+    names = dataset.emotions.names
+    is_test = dataset.rows("test")
+    offsets = np.random.default_rng(dataset.seed).integers(1, len(names), len(stories))
+    other_labels = (dataset.labels + offsets) % len(names)
     replies = [model.chat.encode(story.text) for story in stories]
-    own, swapped = (
-        [
+
+    def replies_after_prompts(labels: Int[np.ndarray, " story"]) -> list[Prompt]:
+        return [
             story_prompt(model, names[label], story.topic).followed_by(reply)
             for story, reply, label in zip(stories, replies, labels, strict=True)
         ]
-        for labels in (dataset.labels, others)
+
+    matched_prompts = replies_after_prompts(dataset.labels)
+    swapped_prompts = replies_after_prompts(other_labels)
+    read = capture(model, matched_prompts, store, "Reading replies").mean
+    swapped_test_prompts = [swapped_prompts[index] for index in np.flatnonzero(is_test)]
+    swapped_activations = capture(model, swapped_test_prompts, store, "Reading them after other prompts").mean(layer)
+
+    vectors = dataset.vectors(read(layer), "train", "validation")
+    units = dataset.split.units[is_test]
+    is_right = vectors.accuracy(read(layer)[is_test], dataset.labels[is_test])
+    follows_story = vectors.accuracy(swapped_activations, dataset.labels[is_test])
+    follows_prompt = vectors.accuracy(swapped_activations, other_labels[is_test])
+    leak = Leak(
+        own_prompt=statistics.share(is_right, units),
+        follows_story=statistics.share(follows_story, units),
+        follows_prompt=statistics.share(follows_prompt, units),
     )
-    read = capture(model, own, store, "Reading replies").mean
-    misled = capture(
-        model, [swapped[at] for at in np.flatnonzero(test)], store, "Reading them after other prompts"
-    ).mean(layer)
-    fit, units = dataset.vectors(read(layer), "train", "validation"), dataset.split.units[test]
-    hits = {
-        "own_prompt": fit.accuracy(read(layer)[test], dataset.labels[test]),
-        "follows_story": fit.accuracy(misled, dataset.labels[test]),
-        "follows_prompt": fit.accuracy(misled, others[test]),
-    }
-    return read, Leak(**{name: statistics.share(hit, units) for name, hit in hits.items()})
+    return read, leak

@@ -1,12 +1,11 @@
-"""The circumplex section."""
+"""The circumplex's section of a report, and its part in a comparison of models."""
 
 from collections.abc import Mapping
 from functools import partial
 from itertools import combinations
+from typing import TYPE_CHECKING
 
-from matplotlib.axes import Axes
-
-from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers
+from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers, Leak
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.methods.likeness import likeness, movement
 from mi_emotions.methods.plane import PlaneFit
@@ -14,33 +13,29 @@ from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import drawing, planes
 from mi_emotions.report.blocks import COLOUR_KEY, Block, Fold, Plot, Summary, Table, show, token_views
 
-MEANS = {"reply": "The study's reply means", "story": "Token means"}
-FITTED = "Fitted axes on test topics, with each emotion left out of the fit that rates it."
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes as PlotAxes
+
+STUDY_READOUT_TITLES = {"reply": "The study's reply means", "story": "Token means"}
+"""The title of each readout that can stand for the circumplex study's."""
+FITTED_CAPTION = "Fitted axes on test topics, with each emotion left out of the fit that rates it."
 
 
 def blocks(result: Circumplex) -> list[Block]:
-    numbers, model = result.numbers, result.record.model
+    """Return the section: the planes, their fit and baselines, every layer, and some stories token by token."""
+    numbers = result.numbers
+    model = result.record.model
     topics = "the stories that were fitted" if numbers.in_sample else "topics that played no part in any fit or choice"
-    titles = {
-        "cued_principal": f"Cued readout, layer {numbers.cued.layer}",
-        "study": f"{MEANS[numbers.study_readout]}, layer {numbers.study.layer}",
-    }
+    cued_title = f"Cued readout, layer {numbers.cued.layer}"
+    study_title = f"{STUDY_READOUT_TITLES[numbers.study_readout]}, layer {numbers.study.layer}"
+    # Each plane has the prefix of its columns in the table of emotions, its axes' labels, and its fit.
     shown_planes = {
-        titles[name]: (prefix, result.all_axes[name].labels, fit)
-        for name, prefix, fit in (("cued_principal", "", numbers.cued), ("study", "study_", numbers.study))
+        cued_title: ("", result.all_axes["cued_principal"].labels, numbers.cued),
+        study_title: ("study_", result.all_axes["study"].labels, numbers.study),
     }
-    marked = {"cued": numbers.cued.layer, numbers.study_readout: numbers.study.layer}
-    rows = summary(numbers, model)
-    controls = [
-        {"Readout": title, "Layer": show(fit.layer if has_layer else None, "d"), **planes.fit_row(fit)}
-        for title, fit, has_layer in (
-            ("Token means at their best layer", numbers.story, True),
-            ("Baseline: the stories' words (TF-IDF)", numbers.tfidf, False),
-            ("Baseline: the emotion words' unembedding", numbers.unembedding, False),
-        )
-        if isinstance(fit, PlaneFit)
-    ]
-    found: list[Block] = [
+    verdict_layers = {"cued": numbers.cued.layer, numbers.study_readout: numbers.study.layer}
+
+    section: list[Block] = [
         "Each story is read twice in one pass. The story readout is the mean over its own tokens: what the model "
         "represents unprompted. The cued readout is the last token of a reply that is about to name the feeling.",
         Plot(
@@ -51,95 +46,157 @@ def blocks(result: Circumplex) -> list[Block]:
         ),
         Table(
             f"{planes.FIT_CAPTION} Chance accuracy is {numbers.chance_accuracy:.0%}.",
-            [*next(iter(rows.values())), *controls],
+            [*_principal_rows(numbers, model), *_control_rows(numbers)],
         ),
-        Table(FITTED, rows[FITTED]),
+        Table(FITTED_CAPTION, _fitted_rows(numbers, model)),
         Plot(
             "layers",
             "Every layer, on test topics; r is with each emotion left out. The vertical lines mark the verdicts' "
             "layers.",
-            partial(planes.by_layer, result.layers, marked, numbers.chance_accuracy),
+            partial(planes.by_layer, result.layers, verdict_layers, numbers.chance_accuracy),
         ),
         Plot(
             "cosines",
             "Cosines between the emotions' vectors in the raw residual stream.",
-            partial(planes.cosines, result.cosines, titles),
+            partial(planes.cosines, result.cosines, {"cued_principal": cued_title, "study": study_title}),
         ),
         Plot(
             "variance",
             "How much of the variance between emotions each principal component holds.",
-            partial(planes.variance, result.layers, marked),
+            partial(planes.variance, result.layers, verdict_layers),
         ),
     ]
-    if leak := numbers.leak:
-        row = {
-            "After its own prompt: right": show(leak.own_prompt, ".0%"),
-            "After another's: follows the story": show(leak.follows_story, ".0%"),
-            "After another's: follows the prompt": show(leak.follows_prompt, ".0%"),
-        }
-        caption = "The study's reply readout follows a prompt that names the emotion. The same replies, read after a "
-        found.append(Table(caption + "prompt that names another:", [row]))
-    found.append(f"Stories token by token, on the story axes at layer {numbers.tokens_layer}. {COLOUR_KEY}")
-    for at, (_, tokens) in enumerate(result.tokens.groupby("text")):
-        views = token_views(tokens, result.all_axes["tokens"].labels)
-        found.append(Fold(f"A story labelled {tokens['emotion'].iloc[0]}", views, open=at == 0))
-    return found
+    if numbers.leak is not None:
+        section.append(_leak_table(numbers.leak))
+    return section + _token_blocks(result)
 
 
 def summary(numbers: CircumplexNumbers, model: ModelId) -> Summary:
-    principal = [
+    """Return one model's rows for a comparison of models."""
+    return {
+        "The top principal components on test topics.": _principal_rows(numbers, model),
+        FITTED_CAPTION: _fitted_rows(numbers, model),
+    }
+
+
+def _principal_rows(numbers: CircumplexNumbers, model: ModelId) -> list[dict[str, str]]:
+    """Return a row for each of the two planes on which there are verdicts."""
+    fits = {"Cued": numbers.cued, STUDY_READOUT_TITLES[numbers.study_readout]: numbers.study}
+    return [
         {"Readout": title, "Layer": drawing.depth(fit.layer, model.n_layers), **planes.fit_row(fit)}
-        for title, fit in (("Cued", numbers.cued), (MEANS[numbers.study_readout], numbers.study))
+        for title, fit in fits.items()
     ]
-    fitted = [
+
+
+def _control_rows(numbers: CircumplexNumbers) -> list[dict[str, str]]:
+    """Return a row for the token means at their best layer, and one for each baseline that has a fit."""
+    rows = []
+    for title, fit, has_layer in (
+        ("Token means at their best layer", numbers.story, True),
+        ("Baseline: the stories' words (TF-IDF)", numbers.tfidf, False),
+        ("Baseline: the emotion words' unembedding", numbers.unembedding, False),
+    ):
+        if isinstance(fit, PlaneFit):
+            layer = fit.layer if has_layer else None
+            rows.append({"Readout": title, "Layer": show(layer, "d"), **planes.fit_row(fit)})
+    return rows
+
+
+def _fitted_rows(numbers: CircumplexNumbers, model: ModelId) -> list[dict[str, str]]:
+    """Return a row for each readout whose fitted axes were graded."""
+    grades = {"Cued": numbers.fitted_cued, "Token means": numbers.fitted_story}
+    return [
         {
             "Readout": title,
             "Layer": drawing.depth(grade.layer, model.n_layers),
             "r, valence": show(grade.valence),
             "r, arousal": show(grade.arousal),
         }
-        for title, grade in (("Cued", numbers.fitted_cued), ("Token means", numbers.fitted_story))
+        for title, grade in grades.items()
         if grade.layer is not None
     ]
-    return {"The top principal components on test topics.": principal, FITTED: fitted}
+
+
+def _leak_table(leak: Leak) -> Table:
+    caption = (
+        "The study's reply readout follows a prompt that names the emotion. The same replies, read after a prompt that "
+        "names another:"
+    )
+    row = {
+        "After its own prompt: right": show(leak.own_prompt, ".0%"),
+        "After another's: follows the story": show(leak.follows_story, ".0%"),
+        "After another's: follows the prompt": show(leak.follows_prompt, ".0%"),
+    }
+    return Table(caption, [row])
+
+
+def _token_blocks(result: Circumplex) -> list[Block]:
+    """Return a fold for each example story, with its tokens coloured by each axis. The first fold is open."""
+    section: list[Block] = [
+        f"Stories token by token, on the story axes at layer {result.numbers.tokens_layer}. {COLOUR_KEY}"
+    ]
+    for index, (_, tokens) in enumerate(result.tokens.groupby("text")):
+        views = token_views(tokens, result.all_axes["tokens"].labels)
+        section.append(Fold(f"A story labelled {tokens['emotion'].iloc[0]}", views, open=index == 0))
+    return section
 
 
 def across(results: Mapping[str, Circumplex]) -> list[Block]:
-    pairs, moves = [], []
-    for (first, one), (second, other) in combinations(results.items(), 2):
-        shared = [name for name in one.axes.emotions if name in other.axes.emotions]
-        pairs.append(
+    """Compare the geometries of every pair of models.
+
+    Each later model of the same shape as the very first also gets a table of how far each emotion moved from that one.
+    """
+    likeness_rows = []
+    movement_tables = []
+    for (first_name, first), (second_name, second) in combinations(results.items(), 2):
+        shared_emotions = [name for name in first.axes.emotions if name in second.axes.emotions]
+        likeness_rows.append(
             {
-                "Models": f"{first} and {second}",
-                "Emotions": len(shared),
-                "ρ": show(likeness(one.axes, other.axes, shared)),
+                "Models": f"{first_name} and {second_name}",
+                "Emotions": len(shared_emotions),
+                "ρ": show(likeness(first.axes, second.axes, shared_emotions)),
             }
         )
-        a, b = one.record.model, other.record.model
-        if (a.width, a.n_layers) == (b.width, b.n_layers) and first == next(iter(results)):
-            cosines, shifts = movement(one.axes, other.axes_at(one.axes.site.layer), shared)
-            rows = [
-                {"Emotion": name, "Cosine": show(c), "Shift": show(s)}
-                for name, c, s in zip(shared, cosines, shifts, strict=True)
-            ]
-            caption = (
-                f"From {first} to {second}, in the cued readout at layer {one.axes.site.layer}. The cosine is between "
-                "an emotion's two vectors, and the shift is how far its mean moved, in lengths of the first one. Both "
-                "mean something only if the two checkpoints descend from one."
-            )
-            moves.append(Table(caption, rows))
-    alike = (
+        is_reference = first_name == next(iter(results))
+        if is_reference and _have_same_shape(first.record.model, second.record.model):
+            movement_tables.append(_movement_table(first_name, first, second_name, second, shared_emotions))
+
+    caption = (
         "How alike two geometries are: Spearman's ρ between their cosines of every pair of emotions, with an interval "
         "over emotions."
     )
-    return [Table(alike, pairs), *moves]
+    return [Table(caption, likeness_rows), *movement_tables]
 
 
-def _agreement(ax: Axes, result: Circumplex) -> None:
+def _have_same_shape(first: ModelId, second: ModelId) -> bool:
+    return first.width == second.width and first.n_layers == second.n_layers
+
+
+def _movement_table(
+    first_name: str, first: Circumplex, second_name: str, second: Circumplex, emotions: list[str]
+) -> Table:
+    """Return how each emotion's vector differs between two checkpoints, at the layer of the first one's axes."""
+    layer = first.axes.site.layer
+    cosines, shifts = movement(first.axes, second.axes_at(layer), emotions)
+    rows = [
+        {"Emotion": emotion, "Cosine": show(cosine), "Shift": show(shift)}
+        for emotion, cosine, shift in zip(emotions, cosines, shifts, strict=True)
+    ]
+    caption = (
+        f"From {first_name} to {second_name}, in the cued readout at layer {layer}. The cosine is between "
+        "an emotion's two vectors, and the shift is how far its mean moved, in lengths of the first one. Both "
+        "mean something only if the two checkpoints descend from one."
+    )
+    return Table(caption, rows)
+
+
+def _draw_agreement(ax: "PlotAxes", result: Circumplex) -> None:
+    """Draw the cued readout's correlation with each human rating against depth."""
     rows = result.layers.query("topics == 'test' and readout == 'cued'")
+    depths = rows["layer"] / result.record.model.n_layers
     for label, (colour, style) in zip(("valence", "arousal"), planes.LINES, strict=False):
-        ax.plot(rows["layer"] / result.record.model.n_layers, rows[f"{label}_r"], style, color=colour, label=label)
+        ax.plot(depths, rows[f"{label}_r"], style, color=colour, label=label)
     ax.set(xlabel="Depth", ylabel="r with human ratings", ylim=(-1, 1))
 
 
-PANELS = [Panel("layers", "The cued readout's top components by depth, on test topics.", _agreement)]
+PANELS = [Panel("layers", "The cued readout's top components by depth, on test topics.", _draw_agreement)]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class GeometrySettings(Settings):
+    """How the principal components of the activations are found and tested."""
+
     components: int = Field(default=4, ge=2)
     """How many principal components are tested, though at most a third as many as there are rated emotions."""
     rescale_outliers: bool = True

@@ -14,11 +14,14 @@ from mi_emotions.framework.job import Job, Subject, study_with
 from mi_emotions.framework.settings import with_keywords
 from mi_emotions.framework.study import MAX_EMOTIONS, TableSource
 from mi_emotions.methods import plane
-from mi_emotions.methods.axes import ReadoutSpec
+from mi_emotions.methods.axes import Axes, ReadoutSpec
 from mi_emotions.methods.geometry import POLES, Emotions
 from mi_emotions.methods.plane import Dataset, LayerSearch
 from mi_emotions.methods.splits import split_stories
 from mi_emotions.store import Store
+
+MIN_EMOTIONS = 3
+"""Fewer points do not span a plane."""
 
 
 @with_keywords(GeometrySettings)
@@ -51,12 +54,14 @@ def geometry(
     """
     study = study_with(None, GEOMETRY.name, settings)
     outside = OutsideActivations.checked(activations, emotions, topics, layers, neutral)
-    names = list(dict.fromkeys(row.emotion for row in outside.rows))
-    if not 3 <= len(names) <= MAX_EMOTIONS:
-        raise InputError(f"A plane needs from 3 to {MAX_EMOTIONS} emotions, not {len(names)}.")
+    emotion_names = list(dict.fromkeys(row.emotion for row in outside.rows))
+    if not MIN_EMOTIONS <= len(emotion_names) <= MAX_EMOTIONS:
+        raise InputError(f"A plane needs from {MIN_EMOTIONS} to {MAX_EMOTIONS} emotions, not {len(emotion_names)}.")
 
-    given = {"activations": outside, "ratings": Emotions.build(names, read_ratings(ratings, study.columns))}
-    return run(Job.create(GEOMETRY, Subject(outside.model_id(name), location=name), study, Store(), given))
+    rated_emotions = Emotions.build(emotion_names, read_ratings(ratings, study.columns))
+    given = {"activations": outside, "ratings": rated_emotions}
+    subject = Subject(outside.model_id(name), location=name)
+    return run(Job.create(GEOMETRY, subject, study, Store(), given))
 
 
 def run(job: Job[GeometrySettings]) -> Geometry:
@@ -66,18 +71,13 @@ def run(job: Job[GeometrySettings]) -> Geometry:
     labels = emotions.index([row.emotion for row in outside.rows])
     dataset = Dataset(emotions, labels, split_stories(outside.rows), job.settings.rescale_outliers, job.study.seed)
 
-    components = min(job.settings.components, job.subject.id.width)
-    search = LayerSearch(outside.at, outside.layers, dataset, components, outside.neutral_at)
+    n_components = min(job.settings.components, job.subject.id.width)
+    search = LayerSearch(outside.at, outside.layers, dataset, n_components, outside.neutral_at)
     fit = search.judge(outside.layers)
     vectors = dataset.vectors(outside.at(fit.layer), "train", "validation", neutral=outside.neutral_at(fit.layer))
-    axes = vectors.principal(ReadoutSpec(job.subject.id, fit.layer, "given", "", ""), search.top)
-
-    table = pd.DataFrame({"emotion": emotions.names})
-    test_scores = axes.scores(outside.at(fit.layer)[dataset.rows("test")])
-    table[list(axes.labels)] = dataset.means(test_scores.double().numpy(), "test")
-    table[["human_valence", "human_arousal"]] = emotions.ratings
-    if emotions.rated.any():
-        table[[f"turned_{label}" for label in POLES]] = search.plane(fit.layer)
+    readout_spec = ReadoutSpec(job.subject.id, fit.layer, readout="given", question="", cue="")
+    axes = vectors.principal(readout_spec, search.top)
+    emotion_table = _emotion_table(outside, dataset, search, axes)
 
     numbers = GeometryNumbers(
         plane=fit,
@@ -86,15 +86,37 @@ def run(job: Job[GeometrySettings]) -> Geometry:
         emotions=len(emotions.names),
         held_out=not dataset.split.in_sample,
     )
-    verdicts = dict(zip(("circumplex", *POLES), plane.verdicts(fit, "these activations"), strict=True))
+    circumplex, valence, arousal = plane.verdicts(fit, "these activations")
+    verdicts = {"circumplex": circumplex, "valence": valence, "arousal": arousal}
+    return Geometry(
+        job.record(numbers, verdicts, _notes(outside, emotions)),
+        emotions=emotion_table,
+        layers=search.table("given"),
+        cosines=plane.cosine_table("given", axes.emotions, axes.vectors),
+    )
+
+
+def _emotion_table(outside: OutsideActivations, dataset: Dataset, search: LayerSearch, axes: Axes) -> pd.DataFrame:
+    """Return each emotion's mean coordinates on the test rows, beside its human ratings.
+
+    The `turned_` columns are the principal components, turned to face the human plane.
+    """
+    emotions = dataset.emotions
+    layer = axes.site.layer
+    table = pd.DataFrame({"emotion": emotions.names})
+    test_scores = axes.scores(outside.at(layer)[dataset.rows("test")])
+    table[list(axes.labels)] = dataset.means(test_scores.double().numpy(), "test")
+    table[["human_valence", "human_arousal"]] = emotions.ratings
+    if emotions.rated.any():
+        table[[f"turned_{label}" for label in POLES]] = search.plane(layer)
+    return table
+
+
+def _notes(outside: OutsideActivations, emotions: Emotions) -> list[str]:
+    """Return a note on each thing that was left out or projected out."""
     notes = []
     if outside.left_out:
         notes.append(f"{outside.left_out} rows are neutral or repeat an earlier one, and were left out.")
     if outside.neutral is not None:
         notes.append("The direction of the neutral activations was projected out.")
-    return Geometry(
-        job.record(numbers, verdicts, notes + plane.unrated_notes(emotions)),
-        emotions=table,
-        layers=search.table("given"),
-        cosines=plane.cosine_table("given", axes.emotions, axes.vectors),
-    )
+    return notes + plane.unrated_notes(emotions)
