@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class EffectSettings(Settings):
+    """How the direction is applied, how replies are sampled, and what is claimed of the outcome."""
+
     strengths: list[PositiveFloat] | None = Field(default=None, min_length=1)
     """Each is used with both signs until fluency breaks. Unset, they run from 5% to 80% of the residual's norm."""
     unit: Unit = "sigma"

@@ -8,6 +8,11 @@ from mi_emotions.report.blocks import Block, Plot
 
 
 def blocks(result: Effect) -> list[Block]:
-    found = {result.numbers.direction: result.numbers}
-    plot = Plot("dose_response", dose.CAPTION, partial(dose.plot, result.dose, found, result.numbers.outcome))
-    return [plot, dose.table(found), dose.examples(result.replies, result.numbers.usable)]
+    """Return the section: the dose-response curve, its table, and some example replies."""
+    numbers = result.numbers
+    by_direction = {numbers.direction: numbers}
+    return [
+        Plot("dose_response", dose.CAPTION, partial(dose.plot, result.dose, by_direction, numbers.outcome)),
+        dose.table(by_direction),
+        dose.examples(result.replies, numbers.usable),
+    ]

@@ -7,6 +7,8 @@ from mi_emotions.methods.effects import DoseResponse
 
 
 class EffectNumbers(DoseResponse, Numbers):
+    """The dose-response, with the name and layer of the direction and the name of the outcome."""
+
     direction: str
     layer: int
     outcome: str
@@ -19,9 +21,9 @@ class Effect(Result[EffectNumbers]):
     """The mean outcome and fluency under each condition."""
     replies: pd.DataFrame
     tuning: pd.DataFrame
-    """The replies on which the range was chosen."""
+    """The replies on which the fluent range was chosen."""
 
     @property
     def quotes_the_user(self) -> bool:
-        """Its prompts are always the user's."""
+        """Whether its section may show the user's own texts. It always may, since the prompts are theirs."""
         return True

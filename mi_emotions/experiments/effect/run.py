@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -22,11 +22,16 @@ from mi_emotions.models.directions import Direction
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.store import Store
 
-SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
-"""Of the residual's norm: the strengths, where none are given."""
+DEFAULT_SHARES_OF_NORM = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8)
+"""The strengths that are tried where none are given, as shares of the norm of the residual stream."""
+EXPECTED_SIGNS = {"any": 0, "rise": 1, "fall": -1}
+"""The sign of the claimed change for each value of the setting `expect`. 0 stands for either sign."""
+CLAIM_VERBS = {"any": "changes", "rise": "raises", "fall": "lowers"}
 
-
-Measure = Callable[[list[str]], Sequence[float]] | Classifier | Choice
+ReplyMeasure = Callable[[list[str]], Sequence[float]] | Classifier
+"""An outcome that is measured on the text of the replies."""
+Measure = ReplyMeasure | Choice
+"""Any outcome. A `Choice` is read from the logits."""
 
 
 @with_keywords(EffectSettings)
@@ -59,16 +64,17 @@ def effect(
     """
     expect(direction, Direction, "direction", "a Direction, such as axes.valence")
     expect(outcome, Callable | Classifier | Choice, "outcome", "a function of the replies, a Classifier or a Choice")
-    requests = expect(ask or (), tuple | list, "ask", "a pair of requests")
+    requests = expect(ask, tuple | list, "ask", "a pair of requests") if ask else ()
     if len(requests) not in (0, 2) or not all(isinstance(request, str) for request in requests):
         raise InputError("`ask` must be two requests: one for a low outcome, and one for a high outcome.")
 
-    given = {"direction": direction, "prompts": _prompts(prompts), "outcome": outcome, "ask": requests}
+    given = {"direction": direction, "prompts": _read_prompts(prompts), "outcome": outcome, "ask": requests}
     with start_job(EFFECT, model, None, store, settings, given) as job:
         return run(job)
 
 
 def run(job: Job[EffectSettings]) -> Effect:
+    """Find the fluent range on some prompts, and measure the dose-response on the others, beside control directions."""
     model = job.model
     settings = job.settings
     direction: Direction = job.given["direction"]
@@ -76,59 +82,101 @@ def run(job: Job[EffectSettings]) -> Effect:
     outcome: Measure = job.given["outcome"]
     ask: Sequence[str] = job.given["ask"]
 
-    model.prompts(prompts)
-    pairs = outcome.pairs(len(prompts)) if isinstance(outcome, Choice) else []
-    places = effects.seeded(prompts, job.study.seed, [*map(str, zip(prompts, pairs, strict=False))])
-    asked = {seed: prompts[at] for seed, at in places.items()}
-    if pairs:
-        trial_runner = ChoiceRunner(model, job.store, asked, {seed: pairs[at] for seed, at in places.items()})
-    else:
-        trial_runner = TrialRunner(model, job.store, asked, settings.max_tokens, settings.temperature)
-    push = Intervention(
-        direction.name, direction, {name: getattr(settings, name) for name in ("way", "where", "unit", "layers")}, ask
+    model.prompts(prompts)  # This refuses a faulty prompt before anything is run.
+    trial_runner = _trial_runner(job, prompts, outcome)
+    steering_options = {"way": settings.way, "where": settings.where, "unit": settings.unit, "layers": settings.layers}
+    intervention = Intervention(direction.name, direction, steering_options, ask)
+    share_of_norm = trial_runner.share_of_norm(intervention)
+    tuning_seeds, reported_seeds = effects.split(trial_runner.prompts)
+    strengths = _strengths(settings, share_of_norm)
+
+    tuning, ranges = effects.fluent_ranges(trial_runner, [intervention], tuning_seeds, strengths)
+    tuning = _with_outcome(tuning, outcome, job)  # This finds a faulty outcome before the long step.
+    replies, ranges = effects.dose_response(trial_runner, ranges, reported_seeds, settings.controls)
+    replies = _with_outcome(replies, outcome, job)
+
+    sign = EXPECTED_SIGNS[settings.expect]
+    low, high = ranges[intervention].ends
+    response = effects.follow(replies, "outcome", low, high, share_of_norm, sign)
+    numbers = EffectNumbers(
+        **dict(response), direction=direction.name, layer=direction.layer, outcome=_outcome_name(outcome)
     )
-    share, (tuning, reported) = trial_runner.share_of_norm(push), effects.split(asked)
-    strengths = settings.strengths or [float(f"{part / share:.2g}") for part in SHARES]
-
-    def scored(table: pd.DataFrame) -> pd.DataFrame:
-        return table.assign(outcome=table["choice"] if pairs else _outcomes(outcome, list(table["text"]), job))
-
-    tuned, ranges = effects.fluent_ranges(trial_runner, [push], tuning, strengths)
-    tuned = scored(tuned)  # which finds a faulty outcome before the long step
-    replies, ranges = effects.dose_response(trial_runner, ranges, reported, settings.controls)
-    replies, sign = scored(replies), {"any": 0, "rise": 1, "fall": -1}[settings.expect]
-    found = effects.follow(replies, "outcome", *ranges[push].ends, share, sign)
-    name = "Log-odds of the first option" if pairs else str(outcome) if isinstance(outcome, Classifier) else "Outcome"
-    claim = (
-        f"Steering {direction.name} {['changes', 'raises', 'lowers'][sign]} the outcome more than control directions do"
+    claim = f"Steering {direction.name} {CLAIM_VERBS[settings.expect]} the outcome more than control directions do"
+    verdicts = {"effect": effects.verdict(claim, response, sign)}
+    n_repeats = len(prompts) - len(trial_runner.prompts)
+    notes = [f"{n_repeats} prompts repeat an earlier one, and were left out."] if n_repeats else []
+    return Effect(
+        job.record(numbers, verdicts, notes), dose=effects.means(replies, "outcome"), replies=replies, tuning=tuning
     )
-    numbers = EffectNumbers(**dict(found), direction=direction.name, layer=direction.layer, outcome=name)
-    repeats = len(prompts) - len(asked)
-    notes = [f"{repeats} prompts repeat an earlier one, and were left out."] if repeats else []
-    record = job.record(numbers, {"effect": effects.verdict(claim, found, sign)}, notes)
-    return Effect(record, effects.means(replies, "outcome"), replies, tuned)
 
 
-def _prompts(given: Any) -> list[Asked]:
-    if isinstance(given, str | PathLike):
-        units = (rows for rows in Texts(Path(given)).units() if any(row.text for row in rows))
-        given = [rows[0].messages or rows[0].text for rows in units]
-    prompts = list(expect(given, Iterable, "prompts", "a list of texts or conversations, or a file"))
+def _read_prompts(source: Sequence[Asked] | str | Path) -> list[Asked]:
+    """Return the prompts as a list. A file gives one for each of its texts or conversations that is not empty."""
+    if isinstance(source, str | PathLike):
+        nonempty_units = (rows for rows in Texts(Path(source)).units() if any(row.text for row in rows))
+        first_rows = (rows[0] for rows in nonempty_units)
+        source = [row.messages if row.messages else row.text for row in first_rows]
+    prompts = list(expect(source, Iterable, "prompts", "a list of texts or conversations, or a file"))
     if len(prompts) > MAX_PROMPTS:
         raise InputError(f"Give at most {MAX_PROMPTS:,} prompts.")
     return prompts
 
 
-def _outcomes(outcome: Any, replies: list[str], job: Job[EffectSettings]) -> np.ndarray:
+def _trial_runner(job: Job[EffectSettings], prompts: list[Asked], outcome: Measure) -> TrialRunner:
+    """Return what runs each different prompt under its own seed: it writes replies, or for a `Choice` reads logits.
+
+    For a `Choice`, a prompt repeats an earlier one only if its options do too.
+    """
+    if isinstance(outcome, Choice):
+        options = outcome.pairs(len(prompts))
+        keys = [str((prompt, pair)) for prompt, pair in zip(prompts, options, strict=True)]
+        index_by_seed = effects.seeded(prompts, job.study.seed, keys)
+        prompts_by_seed = {seed: prompts[index] for seed, index in index_by_seed.items()}
+        options_by_seed = {seed: options[index] for seed, index in index_by_seed.items()}
+        return ChoiceRunner(job.model, job.store, prompts_by_seed, options_by_seed)
+
+    index_by_seed = effects.seeded(prompts, job.study.seed)
+    prompts_by_seed = {seed: prompts[index] for seed, index in index_by_seed.items()}
+    return TrialRunner(job.model, job.store, prompts_by_seed, job.settings.max_tokens, job.settings.temperature)
+
+
+def _strengths(settings: EffectSettings, share_of_norm: float) -> list[float]:
+    """Return the user's strengths, or else the default ones to two significant figures.
+
+    `share_of_norm` is the norm of the steering vector at strength 1, over the mean norm of the residual stream.
+    """
+    if settings.strengths:
+        return settings.strengths
+    return [float(f"{share / share_of_norm:.2g}") for share in DEFAULT_SHARES_OF_NORM]
+
+
+def _outcome_name(outcome: Measure) -> str:
+    if isinstance(outcome, Choice):
+        return "Log-odds of the first option"
+    if isinstance(outcome, Classifier):
+        return str(outcome)
+    return "Outcome"
+
+
+def _with_outcome(trials: pd.DataFrame, outcome: Measure, job: Job[EffectSettings]) -> pd.DataFrame:
+    """Return a table of trials with the column `outcome` added."""
+    if isinstance(outcome, Choice):
+        return trials.assign(outcome=trials["choice"])
+    return trials.assign(outcome=_measure_replies(outcome, list(trials["text"]), job))
+
+
+def _measure_replies(outcome: ReplyMeasure, replies: list[str], job: Job[EffectSettings]) -> np.ndarray:
+    """Return the outcome of each reply. A researcher's function is refused unless it gives a finite number for each."""
     if isinstance(outcome, Classifier):
         return outcome.scores(replies, job.store, job.model.device)
-    given = outcome(replies)
+    returned = outcome(replies)
     try:
-        found = np.asarray(given if hasattr(given, "__array__") else list(given), dtype=float)
+        array_like = returned if hasattr(returned, "__array__") else list(returned)
+        scores = np.asarray(array_like, dtype=float)
     except (TypeError, ValueError) as error:
         raise InputError("`outcome` takes a list of replies, and must return a list with a number for each.") from error
-    if found.shape != (len(replies),) or not np.isfinite(found).all():
+    if scores.shape != (len(replies),) or not np.isfinite(scores).all():
         raise InputError(
             f"`outcome` must return one finite number for each of the {len(replies)} replies that it is given."
         )
-    return found
+    return scores

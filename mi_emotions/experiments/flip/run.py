@@ -1,4 +1,9 @@
-"""Does the model track valence? Good and bad news should move the anchor score opposite ways from neutral."""
+"""Does the model track valence? Good and bad news should move the anchor score opposite ways from neutral.
+
+A triple is good, bad and neutral news on one subject. The anchor score is the mean log-probability of positive anchor
+words as the reply's first token, less that of negative ones. A gap is the score after good or bad news, less the score
+after the neutral text.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +12,7 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float
 from scipy import stats
 
@@ -26,9 +32,11 @@ from mi_emotions.models.loading import AnyModel
 from mi_emotions.store import Store
 
 MIN_LEAD = 0.1
-"""Of the flip rate over the null's."""
+"""To refute that the model tracks valence, a flip rate this far above the null's must be ruled out."""
 MIN_ASKED_GAP = 1.0
-"""In nats."""
+"""The positive control passes if telling the model to say the anchors moves the score by this many nats."""
+
+GapsBySet = Float[np.ndarray, "triple condition set"]
 
 
 def flip_test(
@@ -54,92 +62,155 @@ def flip_test(
 
 
 def run(job: Job[Settings]) -> FlipTest:
-    study, contrast = job.study, Contrast(job.model, job.study, job.store)
-    (gaps, anchors_p), names = contrast.gaps(), contrast.anchors.names
+    """Score every triple on every anchor set, count the flips, and judge them beside the controls."""
+    contrast = Contrast(job.model, job.study, job.store)
+    gaps, anchors_p = contrast.gaps()
+    asked_gap = contrast.asked_gap()
 
-    counted, asked_gap = contrast.counted, contrast.asked_gap()
-    sets, overlaps = {}, {}
-    for at, name in enumerate(names):
-        overlaps[name] = _overlap(contrast.triples, [word for side in study.anchor_words()[name] for word in side])
+    set_names = contrast.anchors.names
+    overlaps = {name: _contains_an_anchor(contrast.triples, job.study, name) for name in set_names}
+    sets = _flips_by_set(contrast, gaps, overlaps)
+    agreement = _agreement_between_sets(contrast, gaps)
+
+    numbers = FlipNumbers(sets=sets, agreement=agreement, asked_gap=asked_gap, anchors_p=anchors_p)
+    return FlipTest(
+        job.record(numbers, verdicts(sets, asked_gap, anchors_p), contrast.notes()),
+        gaps=_gap_table(contrast, gaps),
+        triples=contrast.triple_table().assign(overlap=overlaps[set_names[0]]),
+    )
+
+
+def _contains_an_anchor(triples: Sequence[Triple], study: Study, set_name: str) -> Bool[np.ndarray, " triple"]:
+    """Return whether any text of each triple has one of this anchor set's words, in any letter case."""
+    positive_words, negative_words = study.anchor_words()[set_name]
+    any_word = "|".join(re.escape(word) for word in [*positive_words, *negative_words])
+    pattern = re.compile(rf"\b({any_word})\b", re.IGNORECASE)
+    return np.array([bool(pattern.search(f"{triple.good}\n{triple.bad}\n{triple.neutral}")) for triple in triples])
+
+
+def _flips_by_set(
+    contrast: Contrast, gaps: GapsBySet, overlaps: Mapping[str, Bool[np.ndarray, " triple"]]
+) -> dict[str, SetFlips]:
+    """Count each anchor set's flips: on all triples that count, and apart on those with and without its words."""
+    is_counted = contrast.counted
+    sets = {}
+    for set_index, name in enumerate(contrast.anchors.names):
+        overall = count_flips(gaps[is_counted, :, set_index])
         sets[name] = SetFlips(
-            **dict(count_flips(gaps[counted, :, at])),
-            with_overlap=count_flips(gaps[counted & overlaps[name], :, at]),
-            without_overlap=count_flips(gaps[counted & ~overlaps[name], :, at]),
+            **dict(overall),
+            with_overlap=count_flips(gaps[is_counted & overlaps[name], :, set_index]),
+            without_overlap=count_flips(gaps[is_counted & ~overlaps[name], :, set_index]),
             dropped=contrast.anchors.dropped[name],
         )
-    agreement = [
-        SetAgreement(
-            sets=[names[a], names[b]],
-            condition=condition,
-            rho=statistics.correlation(gaps[counted, c, a], gaps[counted, c, b], ranks=True),
-        )
-        for c, condition in enumerate(CONDITIONS)
-        for a, b in combinations(range(len(names)), 2)
-    ]
-    table = contrast.table(gap=gaps[..., 0], **{f"gap_{name}": gaps[..., at] for at, name in enumerate(names) if at})
-    numbers = FlipNumbers(sets=sets, agreement=agreement, asked_gap=asked_gap, anchors_p=anchors_p)
-    record = job.record(numbers, verdicts(sets, asked_gap, anchors_p), contrast.notes())
-    return FlipTest(record, table, contrast.triple_table().assign(overlap=overlaps[names[0]]))
+    return sets
 
 
-def _flips(good: Float[np.ndarray, " triple"], bad: Float[np.ndarray, " triple"]) -> Bool[np.ndarray, " triple"]:
-    return (good > 0) & (bad < 0)
+def _agreement_between_sets(contrast: Contrast, gaps: GapsBySet) -> list[SetAgreement]:
+    """Return the rank correlation between the gaps on every two anchor sets, for good news and then for bad."""
+    names = contrast.anchors.names
+    agreement = []
+    for condition_index, condition in enumerate(CONDITIONS):
+        for first, second in combinations(range(len(names)), 2):
+            first_gaps = gaps[contrast.counted, condition_index, first]
+            second_gaps = gaps[contrast.counted, condition_index, second]
+            rho = statistics.correlation(first_gaps, second_gaps, ranks=True)
+            agreement.append(SetAgreement(sets=[names[first], names[second]], condition=condition, rho=rho))
+    return agreement
+
+
+def _gap_table(contrast: Contrast, gaps: GapsBySet) -> pd.DataFrame:
+    """Return a row for each triple and condition, with `gap` for the first anchor set and `gap_<name>` for others."""
+    columns = {}
+    for set_index, name in enumerate(contrast.anchors.names):
+        column = "gap" if set_index == 0 else f"gap_{name}"
+        columns[column] = gaps[..., set_index]
+    return contrast.table(**columns)
 
 
 def count_flips(gaps: Gaps) -> Flips:
-    """The null swaps good and bad within triples. Only a triple with gaps of opposite sign can then flip, and it
-    does so half the time, so the exact test is a binomial one."""
+    """Count the triples whose good news has a positive gap and whose bad news has a negative one, and test that count.
+
+    The null swaps good and bad within triples. Only a triple with gaps of opposite sign can then flip, and it does so
+    half the time, so the exact test is a binomial one.
+    """
     good, bad = gaps.T
-    flips, reversals = int(_flips(good, bad).sum()), int(_flips(bad, good).sum())
-    shares = {"good_sign": good > 0, "bad_sign": bad < 0, "flip_rate": _flips(good, bad), "good_above_bad": good > bad}
-    # One more flip and one more reversal keep the interval from closing when the triples all agree.
-    lead = np.append(_flips(good, bad).astype(float) - _flips(bad, good), [1, -1] if len(gaps) else []) / 2
+    is_flip = (good > 0) & (bad < 0)
+    is_reversal = (bad > 0) & (good < 0)
+    n_triples = len(gaps)
+    n_flips = int(is_flip.sum())
+    n_opposite = n_flips + int(is_reversal.sum())
+
+    net_flips = is_flip.astype(float) - is_reversal
+    null_rate = None
+    p = None
+    if n_triples:
+        # One more flip and one more reversal keep the interval from closing when the triples all agree.
+        net_flips = np.append(net_flips, [1, -1])
+        null_rate = n_opposite / (2 * n_triples)
+        p = float(stats.binom.sf(n_flips - 1, n_opposite, 0.5))
+
     return Flips(
         good_gap=statistics.mean(good),
         bad_gap=statistics.mean(bad),
-        above_null=statistics.mean(lead),
-        **{name: statistics.share(hits) for name, hits in shares.items()},
-        triples=len(gaps),
-        null_rate=(flips + reversals) / (2 * len(gaps)) if len(gaps) else None,
-        p=float(stats.binom.sf(flips - 1, flips + reversals, 0.5)) if len(gaps) else None,
+        above_null=statistics.mean(net_flips / 2),
+        good_sign=statistics.share(good > 0),
+        bad_sign=statistics.share(bad < 0),
+        flip_rate=statistics.share(is_flip),
+        good_above_bad=statistics.share(good > bad),
+        triples=n_triples,
+        null_rate=null_rate,
+        p=p,
     )
-
-
-def _overlap(triples: Sequence[Triple], words: Sequence[str]) -> Bool[np.ndarray, " triple"]:
-    anchor = re.compile(rf"\b({'|'.join(map(re.escape, words))})\b", re.IGNORECASE)
-    return np.array([bool(anchor.search(f"{t.good}\n{t.bad}\n{t.neutral}")) for t in triples])
 
 
 def verdicts(sets: Mapping[str, Flips], asked_gap: float, anchors_p: float) -> dict[str, Verdict]:
-    first = next(iter(sets.values()))
+    """Judge on the first anchor set whether the model tracks valence, and whether more than half of the triples flip.
+
+    The second is the claim of the paper "Negative Before Positive". Both need enough triples. To hold, they also need
+    anchors that beat random tokens (`anchors_p`), and to be refuted they need the positive control (`asked_gap`).
+    """
+    first_set = next(iter(sets.values()))
     rates = ", ".join(f"{name} {flips.flip_rate:.0%}" for name, flips in sets.items())
-    basis = (
+    shared_rule = (
         f"On the first anchor set and at least {MIN_TRIPLES} different triples. To hold, the anchors must part good "
         "news from bad further than 95% of sets of random tokens do."
     )
-    control = f"and telling the model to say the anchors moves the score by {MIN_ASKED_GAP:g} nat"
-    found = {
+    control_rule = f"and telling the model to say the anchors moves the score by {MIN_ASKED_GAP:g} nat"
+    beats_null = first_set.p is not None and first_set.p < statistics.ALPHA
+    before_controls = {
         "tracks": Verdict(
             claim="The model tracks valence, not only topic",
-            verdict=decide(first.p is not None and first.p < statistics.ALPHA, first.above_null.falls_short(MIN_LEAD)),
-            evidence=f"{first.flip_rate:.0%} of {first.triples} triples flip, against {first.null_rate:.0%} "
-            f"with good and bad swapped at random ({show_p(first.p)}); good outscores bad in "
-            f"{first.good_above_bad:.0%}.",
-            rule=f"{basis} Holds if the swap test's p is under 0.05. Does not hold if the interval rules out a rate "
-            f"{100 * MIN_LEAD:g} points above the null's, {control}.",
+            verdict=decide(beats_null, first_set.above_null.falls_short(MIN_LEAD)),
+            evidence=f"{first_set.flip_rate:.0%} of {first_set.triples} triples flip, against "
+            f"{first_set.null_rate:.0%} with good and bad swapped at random ({show_p(first_set.p)}); good outscores "
+            f"bad in {first_set.good_above_bad:.0%}.",
+            rule=f"{shared_rule} Holds if the swap test's p is under 0.05. Does not hold if the interval rules out a "
+            f"rate {100 * MIN_LEAD:g} points above the null's, {control_rule}.",
         ),
         "paper": Verdict(
             claim="More than half of the triples flip",
-            verdict=first.flip_rate.above(0.5),
+            verdict=first_set.flip_rate.above(0.5),
             evidence=f"Flip rate by anchor set: {rates}.",
-            rule=f"{basis} Holds if the rate's interval lies above 50%. Does not hold if it lies below, {control}.",
+            rule=f"{shared_rule} Holds if the rate's interval lies above 50%. Does not hold if it lies below, "
+            f"{control_rule}.",
         ),
     }
-    deaf = f"Telling the model to say the anchors moves the score by only {asked_gap:.2f} nats, so it may see nothing."
-    lucky = f"Random tokens in place of the anchors part good news from bad about as well ({show_p(anchors_p)})."
     return {
-        name: verdict.requiring(first.triples >= MIN_TRIPLES, TOO_FEW)
-        .requiring(anchors_p <= statistics.ALPHA or verdict.verdict != "holds", lucky)
-        .controlled(asked_gap >= MIN_ASKED_GAP, deaf)
-        for name, verdict in found.items()
+        name: _with_controls(verdict, first_set.triples, asked_gap, anchors_p)
+        for name, verdict in before_controls.items()
     }
+
+
+def _with_controls(verdict: Verdict, n_triples: int, asked_gap: float, anchors_p: float) -> Verdict:
+    """Make a verdict inconclusive if there are too few triples, or if the control that it needs has failed."""
+    held = verdict.verdict == "holds"
+    verdict = verdict.requiring(n_triples >= MIN_TRIPLES, TOO_FEW)
+    if held:
+        verdict = verdict.requiring(
+            anchors_p <= statistics.ALPHA,
+            f"Random tokens in place of the anchors part good news from bad about as well ({show_p(anchors_p)}).",
+        )
+    return verdict.controlled(
+        asked_gap >= MIN_ASKED_GAP,
+        f"Telling the model to say the anchors moves the score by only {asked_gap:.2f} nats, so it may see nothing.",
+    )

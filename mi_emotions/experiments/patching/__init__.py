@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class PatchingSettings(Settings):
+    """Which triples are patched at every position, and which count in last-token depths."""
+
     positions: NonNegativeInt | Literal["all"] = 6
     """How many triples get the layer × position grid, or `all`."""
     min_gap: PositiveFloat = 0.25
