@@ -65,7 +65,7 @@ class Task:
             given = self.parts["train"], self.parts["validation"], self.moments
             trained = training.train(*given, recipe, Path(scratch, "checkpoint"), self.device)
         progress.LISTENER.reset(listening)
-        return list(zip([*times[1:], perf_counter() - start], trained.history[:, 1].tolist(), strict=True))
+        return list(zip([*times[1:], perf_counter() - start], trained.history.validation_loss.tolist(), strict=True))
 
     @torch.enable_grad()
     def sae_lens(self):

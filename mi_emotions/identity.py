@@ -135,7 +135,10 @@ class _Describer:
         if _is_ours(kind.__module__):
             return [kind.__qualname__, _our_code(kind.__module__, kind.__qualname__)]
         # A class that `exec` made claims to be built in, but has methods written in Python.
-        is_from_exec = kind.__module__ == "builtins" and FunctionType in map(type, vars(kind).values())
+        has_python_methods = any(
+            isinstance(member, FunctionType | classmethod | property) for member in vars(kind).values()
+        )
+        is_from_exec = kind.__module__ == "builtins" and has_python_methods
         if _is_a_library(kind.__module__) and not is_from_exec:
             return _library_name(kind.__module__, kind.__qualname__)
         members = {

@@ -6,7 +6,7 @@ import torch
 from conftest import cli
 
 import mi_emotions as me
-from mi_emotions.models import edits, fast, packing
+from mi_emotions.models import edits, packed_backend, packing
 from mi_emotions.models.hook_sites import HookSite
 
 
@@ -49,8 +49,8 @@ def test_padding(monkeypatch):
 
 
 def test_packed_sweep(monkeypatch):
-    model, grow = fresh(), fast._grow
-    monkeypatch.setattr(fast, "_grow", lambda plan, layer, h: grow(plan, layer, h) * (1 + 0.1 * (layer == 2)))
+    model, grow = fresh(), packed_backend._grow
+    monkeypatch.setattr(packed_backend, "_grow", lambda plan, layer, h: grow(plan, layer, h) * (1 + 0.1 * (layer == 2)))
     assert failed(model) == {"packed sweep"}
 
 

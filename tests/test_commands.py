@@ -14,6 +14,7 @@ from hub import Hub
 from typer.testing import CliRunner
 
 import mi_emotions as me
+from mi_emotions.cli import app
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.models.aliases import ALIASES

@@ -79,7 +79,7 @@ def changed_by(monkeypatch):
             ["flip", "patching", "steering"],
         ),
         ("materials.stories", "creative writer", "poet", {"stories"}, ["circumplex", "sae", "probes"]),
-        ("sae.topk", "def step(", "@torch.no_grad()\n    def step(", {"training"}, ["sae", "features"]),
+        ("sae.topk", "def step(", "@torch.no_grad()\n    def step(", {"training"}, ["sae"]),
         ("models.generation", "TOP_K = 50", "TOP_K = 40", set(WORK) - {"training"}, ["steering", "behaviour"]),
         (
             "methods.outliers",
@@ -267,7 +267,7 @@ def test_a_result_of_edited_weights_says_so_and_is_never_taken_for_that_of_the_f
 
 @pytest.mark.parametrize(
     ("module", "attribute", "value"),
-    [("mlp", "act_fn", torch.nn.Identity()), ("self_attn", "scaling", 0.0), ("mlp", "forward", lambda h: h * 0)],
+    [("mlp", "act_fn", torch.nn.Identity()), ("self_attn", "scaling", 0.01), ("mlp", "forward", lambda h: h * 0)],
 )
 def test_an_edit_that_touches_no_weight_counts_too(module, attribute, value, folders, study, tmp_path):
     model = me.load(folders / "llama")

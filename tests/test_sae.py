@@ -76,7 +76,7 @@ def test_training_finds_known_directions_and_the_saved_weights_work_on_raw_activ
     assert_close(decoder.norm(dim=-1), torch.ones(64))
     assert ((TRUTH @ decoder.T).amax(1) > 0.95).float().mean() >= 0.9
     unexplained = (dictionary.reconstruct(raw) - raw).square().mean() / raw.var(0).mean()
-    assert float(unexplained) == pytest.approx(float(trained.history[:, 1].min()), rel=0.05)
+    assert float(unexplained) == pytest.approx(float(trained.history.validation_loss.min()), rel=0.05)
 
 
 def test_a_huge_dimension_is_not_the_whole_loss(tmp_path):
@@ -114,7 +114,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint_and_training_
 
 def test_training_stops_when_validation_stalls_and_keeps_the_best(tmp_path):
     trained, _ = fit(tmp_path, replace(RECIPE, epochs=300, patience=2), count=60)
-    assert len(trained.history) == int(trained.history[:, 1].argmin()) + 3 < 300
+    assert len(trained.history) == int(trained.history.validation_loss.argmin()) + 3 < 300
 
 
 def test_too_few_tokens(tmp_path):

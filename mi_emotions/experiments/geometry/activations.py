@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from os import PathLike
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -170,7 +171,7 @@ def read_ratings(ratings: Any, columns: dict[str, str] | None) -> Mapping[str, t
     if ratings is None:
         return builtin.WIDE_RATINGS
     if not isinstance(ratings, Mapping):
-        source = expect(ratings, str | Path | list | tuple, "ratings", "a path or a dict")
+        source = expect(ratings, str | PathLike | list | tuple, "ratings", "a path or a dict")
         return inputs.read_ratings(source, columns, any_scale=True)
     pairs = _finite_tensor(list(ratings.values()), "ratings")
     if pairs.shape[1:] != (2,):

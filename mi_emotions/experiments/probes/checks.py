@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float
 
 from mi_emotions.methods import statistics
@@ -149,8 +150,8 @@ def _corrected_r(first: Scores, second: Scores, labels: Labels) -> float:
 
 
 def _rho_with_number(values: Series) -> Float[np.ndarray, " template"]:
-    """Return the rank correlation of each template's values with its rising number. Ties are ranked in sort order."""
-    ranks = values.argsort(1).argsort(1).astype(float)
+    """Return the rank correlation of each template's values with its rising number. Tied values share a rank."""
+    ranks = scipy.stats.rankdata(values, axis=1)
     number_ranks = np.arange(values.shape[1], dtype=float)
     return np.nan_to_num(pearson(ranks, number_ranks))
 

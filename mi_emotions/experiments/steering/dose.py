@@ -74,7 +74,7 @@ def _choose_layers(judges: Judges, tuning: pd.DataFrame, interventions: list[Int
             if intervention.name == axis:
                 at_layer = tuning["direction"] == f"layer {intervention.direction.layer}"
                 rho = effects.rho(tuning.loc[is_judged & at_layer], "score").value
-                rhos[intervention] = rho if rho else -1  # a ρ that is not measured, or is exactly 0, ranks last
+                rhos[intervention] = -1 if rho is None else rho  # a ρ that is not measured ranks last
         chosen.append(max(rhos, key=rhos.__getitem__))
     return chosen
 
