@@ -11,10 +11,13 @@ from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.verdicts import Verdict
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
-NEGATIVE, POSITIVE = "#e69f00", "#56b4e9"
+NEGATIVE = "#e69f00"  # orange
+POSITIVE = "#56b4e9"  # blue
 COLOUR_LIMIT = 6
+"""The value, in σ, at which a token is coloured at full strength."""
 COLOUR_KEY = f"Blue is high and orange low, at full strength at ±{COLOUR_LIMIT}σ; hover over a token for its value."
 
 
@@ -23,7 +26,7 @@ class Plot:
     """A matplotlib figure, drawn only when a page needs it."""
 
     name: str
-    """Of its PNG and SVG files."""
+    """The name of its PNG and SVG files, without the ending."""
     caption: str
     draw: Callable[[], "Figure"]
 
@@ -38,7 +41,7 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows that are dicts, whose keys are the headings."""
+    """A table whose rows are dicts, in which the keys are the headings."""
 
     caption: str
     rows: Sequence[Mapping[str, Any]]
@@ -48,7 +51,10 @@ class Table:
 
 @dataclass(frozen=True)
 class TokenView:
-    """circuitsvis's `ColoredTokens`. Its own `render` would fetch the script from a CDN, so the page draws it."""
+    """The properties of a circuitsvis `ColoredTokens`.
+
+    The page draws it, since circuitsvis's own `render` would fetch the script from a CDN.
+    """
 
     caption: str
     props: dict[str, Any]
@@ -70,17 +76,20 @@ Summary = Mapping[str, Sequence[Mapping[str, Any]]]
 
 @dataclass(frozen=True)
 class Section:
+    """A part of a page, with a title and its blocks."""
+
     title: str
     blocks: Sequence[Block]
     folder: Path | None = None
     """Where its plots are kept as files."""
     stamp: str = ""
-    """Changes whenever they must be drawn again."""
+    """A text that changes whenever those plots must be drawn again."""
 
 
 def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit: float) -> TokenView:
-    """A block of `tokens` under a `caption`: orange where their `values` are below 0 and blue above, at full strength
-    at ±`limit`.
+    """Return a block of `tokens` under a `caption`, coloured by their `values`.
+
+    They are orange below 0 and blue above, at full strength at ±`limit`.
 
     Example:
         >>> me.coloured("Valence", ["I", " won"], [0.1, 2.0], limit=3)
@@ -90,21 +99,27 @@ def coloured(caption: str, tokens: Iterable[str], values: Iterable[float], limit
         "values": [round(value, 3) for value in values],
         "minValue": -limit,
         "maxValue": limit,
+        "negativeColor": NEGATIVE,
+        "positiveColor": POSITIVE,
+        "paddingBottom": 0,
     }
-    return TokenView(caption, props | {"negativeColor": NEGATIVE, "positiveColor": POSITIVE, "paddingBottom": 0})
+    return TokenView(caption, props)
 
 
 def row_like(like: Mapping[str, Any], *cells: str) -> dict[str, str]:
-    """A table's row under the columns of another. Those left over get a dash."""
-    return dict(zip(like, chain(cells, repeat("–")), strict=False))
+    """Return a table's row that has these cells under the headings of another row. Headings left over get a dash."""
+    padded_cells = chain(cells, repeat("–"))
+    return dict(zip(like, padded_cells, strict=False))
 
 
-def token_views(rows: Any, labels: Sequence[str]) -> list[Block]:
-    """A text coloured by each of these columns, in σ."""
+def token_views(rows: "pd.DataFrame", labels: Sequence[str]) -> list[Block]:
+    """Return the text in the `token` column once for each of the columns `labels`, coloured by its values in σ."""
     return [coloured(label.capitalize(), rows["token"], rows[label], COLOUR_LIMIT) for label in labels]
 
 
 def show(number: Estimate | float | None, spec: str = ".2f") -> str:
-    """A number or an estimate for a table's cell, or a dash if it was not measured."""
+    """Format a number or an estimate for a table's cell, or return a dash if it was not measured."""
     value = number.value if isinstance(number, Estimate) else number
-    return "–" if value is None or value != value else format(number, spec)
+    if value is None or value != value:  # only NaN differs from itself
+        return "–"
+    return format(number, spec)

@@ -26,15 +26,23 @@ class Chapter:
     notes: Sequence[str]
     section: Section
     quotes_the_user: bool
+    """Whether the section shows any of the user's own texts."""
 
 
 def report(chapters: Sequence[Chapter]) -> str:
-    first: list[Block] = [f"{STUDIES} Each section ends with the rules behind its verdicts."]
+    """Return the HTML of a report: every chapter's findings, each distinct note once, and then their sections."""
+    opening: list[Block] = [f"{STUDIES} Each section ends with the rules behind its verdicts."]
     if any(chapter.quotes_the_user for chapter in chapters):
-        first.append("This page quotes some of your own texts, and whoever gets it can read them.")
-    if len({(chapter.model.name, chapter.model.revision) for chapter in chapters}) > 1:
-        first.append("These results are of different weights under one name. Each section says which.")
-    first += [finding for chapter in chapters for finding in chapter.findings]
-    first += dict.fromkeys(note for chapter in chapters for note in chapter.notes)
-    title = "Emotion in " + " and ".join(dict.fromkeys(chapter.model.name for chapter in chapters))
-    return page(title, [Section("Findings", first), *(chapter.section for chapter in chapters)])
+        opening.append("This page quotes some of your own texts, and whoever gets it can read them.")
+    checkpoints = {(chapter.model.name, chapter.model.revision) for chapter in chapters}
+    if len(checkpoints) > 1:
+        opening.append("These results are of different weights under one name. Each section says which.")
+    for chapter in chapters:
+        opening.extend(chapter.findings)
+    distinct_notes = dict.fromkeys(note for chapter in chapters for note in chapter.notes)
+    opening.extend(distinct_notes)
+
+    model_names = dict.fromkeys(chapter.model.name for chapter in chapters)
+    title = "Emotion in " + " and ".join(model_names)
+    sections = [chapter.section for chapter in chapters]
+    return page(title, [Section("Findings", opening), *sections])

@@ -5,19 +5,20 @@ from mi_emotions.sae.quality import MEASURES, Quality
 
 
 def quality_table(card: Quality) -> Table:
-    pca = f"PCA, {card.pca_components} components"
+    """Return a table with a row for each measure, and a column each for the SAE and for PCA."""
+    pca_heading = f"PCA, {card.pca_components} components"
+
+    def row(title: str, sae_cell: str, pca_cell: str = "–") -> dict[str, str]:
+        return {"": title, "SAE": sae_cell, pca_heading: pca_cell}
+
     rows = [
-        {"": title, "SAE": show(getattr(card.sae, name), ".1%"), pca: show(getattr(card.pca, name), ".1%")}
+        row(title, show(getattr(card.sae, name), ".1%"), show(getattr(card.pca, name), ".1%"))
         for name, title in MEASURES.items()
     ]
     rows += [
-        {
-            "": "Mean squared error (the study's measure)",
-            "SAE": show(card.sae.mse, ".3g"),
-            pca: show(card.pca.mse, ".3g"),
-        },
-        {"": "Active latents a token", "SAE": show(card.l0, ".1f"), pca: "–"},
-        {"": "Latents that never fire", "SAE": show(card.dead, ".1%"), pca: "–"},
+        row("Mean squared error (the study's measure)", show(card.sae.mse, ".3g"), show(card.pca.mse, ".3g")),
+        row("Active latents a token", show(card.l0, ".1f")),
+        row("Latents that never fire", show(card.dead, ".1%")),
     ]
     caption = (
         f"On {card.test_tokens:,} tokens of test topics, with 95% intervals. The largest dimension holds "

@@ -12,7 +12,7 @@ from mi_emotions.report.page import Chapter
 
 
 def chapter_to_bytes(chapter: Chapter) -> bytes:
-    """Its plots must have been drawn into its section's folder."""
+    """Return a chapter as JSON. Its plots must have been drawn into its section's folder."""
     section = chapter.section
     assert section.folder is not None
     stored = {
@@ -24,7 +24,7 @@ def chapter_to_bytes(chapter: Chapter) -> bytes:
 
 
 def read_chapter(path: Path, model: ModelId, notes: Sequence[str]) -> Chapter | None:
-    """The chapter that was written to this file, or None if the file is missing or damaged."""
+    """Return the chapter that was written to this file, or None if the file is missing or damaged."""
     try:
         stored = json.loads(path.read_bytes())
         section = Section(stored["title"], [_from_json(block) for block in stored["blocks"]])
@@ -35,6 +35,7 @@ def read_chapter(path: Path, model: ModelId, notes: Sequence[str]) -> Chapter | 
 
 
 def _to_json(block: Block, folder: Path) -> Any:
+    """Return a block as JSON. A plot becomes the text of its SVG file in `folder`."""
     match block:
         case Verdict():
             return {"verdict": block.model_dump()}
@@ -51,6 +52,7 @@ def _to_json(block: Block, folder: Path) -> Any:
 
 
 def _from_json(stored: Any) -> Block:
+    """Return the block that `_to_json` stored. A plot comes back as `Drawn`."""
     match stored:
         case {"verdict": verdict}:
             return Verdict(**verdict)

@@ -18,77 +18,108 @@ from mi_emotions.models.model import Model
 from mi_emotions.store import Store, Tensors, chunks, read_tensor
 
 SHARD_TEXTS = 32
+"""The most texts in one shard."""
 SHARD_TOKENS = 8192
+"""The most tokens in one shard, unless a single prompt has more."""
+SHARDS_AT_ONCE = 100
+"""How many full shards' worth of prompts are taken from a stream at a time."""
 
 
 def text_prompt(model: Model, text: str) -> Prompt:
-    """The text in a user's turn, cut where the text ends. The prompt's first token never counts as text."""
+    """Return the text in a user's turn, cut where the text ends. The prompt's first token never counts as text."""
     prompt = model.chat.prompt(text)
     return Prompt(prompt.ids[: prompt.stop], max(prompt.start, 1), prompt.stop)
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """The stored activations of some texts' tokens. Iterating over it reads one shard at a time, in float32."""
+
     shards: list[Path]
 
     def identity_parts(self) -> list[str]:
-        """A shard's name says what it holds, wherever the store is."""
+        """Return the shards' names, which say what they hold wherever the store is."""
         return [shard.name for shard in self.shards]
 
     def __iter__(self) -> Iterator[Activations]:
         return (read_tensor(shard, "h").float() for shard in self.shards)
 
     def by_text(self) -> Iterator[tuple[Activations, Int[Tensor, " token"]]]:
-        """Each text's activations, and their positions in its prompt."""
-        for shard, h in zip(self.shards, self, strict=True):
+        """Yield each text's activations, and their positions in its prompt."""
+        for shard, activations in zip(self.shards, self, strict=True):
             counts = read_tensor(shard, "counts").tolist()
-            yield from zip(h.split(counts), read_tensor(shard, "positions").split(counts), strict=True)
+            positions = read_tensor(shard, "positions")
+            yield from zip(activations.split(counts), positions.split(counts), strict=True)
 
 
 def capture_tokens(model: Model, prompts: Iterable[Prompt], layer: int, store: Store, label: str) -> Tokens:
-    """Template tokens and outsized ones are left out. `prompts` may be a stream of any length."""
-    shards = []
-    for group in chunks(prompts, 100 * SHARD_TEXTS):
-        jobs = [job for part in chunks(group, SHARD_TEXTS) for job in _within_size(part)]
-        shards += store.shards("tokens", partial(_text_tokens, model, layer), jobs, label)
+    """Store the residual stream of the prompts' text tokens at one layer, showing progress under `label`.
+
+    Template tokens and outsized ones are left out. `prompts` may be a stream of any length.
+    """
+    shards: list[Path] = []
+    for group in chunks(prompts, SHARDS_AT_ONCE * SHARD_TEXTS):
+        batches: list[Sequence[Prompt]] = []
+        for part in chunks(group, SHARD_TEXTS):
+            batches.extend(_within_size(part))
+        shards += store.shards("tokens", partial(_text_tokens, model, layer), batches, label)
     return Tokens(shards)
 
 
 def _text_tokens(model: Model, layer: int, prompts: Sequence[Prompt]) -> Tensors:
-    kept = {}
+    """Return one shard: the kept tokens' activations (`h`) and `positions`, and how many each prompt has (`counts`)."""
+    activations: dict[int, Tensor] = {}
+    positions: dict[int, Tensor] = {}
     for index, trace in model.trace(prompts, [layer]):
         prompt = prompts[index]
-        h = require_finite(trace.residuals[0, prompt.start : prompt.stop].cpu())
-        ordinary = typical_tokens(h.float()) if len(h) else torch.zeros(0, dtype=torch.bool)
-        kept[index] = h[ordinary], ordinary.nonzero()[:, 0] + prompt.start
-    rows, positions = zip(*(kept[index] for index in range(len(prompts))), strict=True)
-    return {"h": torch.cat(rows), "positions": torch.cat(positions), "counts": torch.tensor([len(h) for h in rows])}
+        residuals = require_finite(trace.residuals[0, prompt.start : prompt.stop].cpu())
+        is_typical = typical_tokens(residuals.float()) if len(residuals) else torch.zeros(0, dtype=torch.bool)
+        activations[index] = residuals[is_typical]
+        positions[index] = is_typical.nonzero()[:, 0] + prompt.start
+
+    in_order = range(len(prompts))
+    return {
+        "h": torch.cat([activations[index] for index in in_order]),
+        "positions": torch.cat([positions[index] for index in in_order]),
+        "counts": torch.tensor([len(activations[index]) for index in in_order]),
+    }
 
 
 def _within_size(prompts: Sequence[Prompt]) -> Iterator[Sequence[Prompt]]:
-    return chunks(prompts, max(1, SHARD_TOKENS // max(len(prompt.ids) for prompt in prompts)))
+    """Cut the prompts into batches that would fit in `SHARD_TOKENS` if each prompt were as long as the longest."""
+    longest = max(len(prompt.ids) for prompt in prompts)
+    return chunks(prompts, max(1, SHARD_TOKENS // longest))
 
 
 @dataclass(frozen=True, eq=False)
 class Moments:
+    """The number of some tokens, and the mean and covariance of their activations."""
+
     count: int
     mean: Float[Tensor, " d_model"]
     covariance: Float[Tensor, "d_model d_model"]
 
     @classmethod
     def of(cls, shards: Iterable[Activations]) -> "Moments":
-        count, origin, total, products = 0, None, torch.zeros(1).double(), torch.zeros(1, 1).double()
-        for h in filter(len, shards):
-            origin = h.mean(0) if origin is None else origin  # sums about a nearby point lose no precision
-            h = h - origin
-            count, total, products = count + len(h), total + h.sum(0), products + linear(h.T, h.T)
+        """Measure the moments in one pass over the shards, with running sums in float64."""
+        count = 0
+        origin = None
+        total = torch.zeros(1).double()
+        products = torch.zeros(1, 1).double()
+        for activations in filter(len, shards):
+            if origin is None:
+                origin = activations.mean(0)  # sums about a nearby point lose no precision
+            activations = activations - origin
+            count += len(activations)
+            total = total + activations.sum(0)
+            products = products + linear(activations.T, activations.T)
+
         shift = total / max(count, 1)
-        return cls(
-            count,
-            (shift + (0 if origin is None else origin)).float(),
-            (products / max(count, 1) - shift.outer(shift)).float(),
-        )
+        mean = shift if origin is None else shift + origin
+        covariance = products / max(count, 1) - shift.outer(shift)
+        return cls(count, mean.float(), covariance.float())
 
     @property
     def spread(self) -> Float[Tensor, " d_model"]:
+        """The standard deviation of each dimension."""
         return self.covariance.diagonal().clamp(min=0).sqrt()

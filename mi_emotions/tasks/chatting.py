@@ -24,7 +24,7 @@ from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.methods.readouts import token_table
 from mi_emotions.methods.trials import Intervention, TrialRunner
 from mi_emotions.models.backend import KVCache
-from mi_emotions.models.chat import shared_prefix
+from mi_emotions.models.chat import Ids, TurnSpan, shared_prefix
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.generation import Request
 from mi_emotions.models.hook_sites import HookSite
@@ -33,17 +33,30 @@ from mi_emotions.store import Store
 from mi_emotions.tasks.reading import Reading, TextRater
 from mi_emotions.tasks.workbench import Pushes, Workbench
 
-AXIS_STRENGTHS, VECTOR_STRENGTHS = (1, 2, 3, 4, 6, 8, 12), (0.5, 1, 2, 3, 4, 6, 8)
+AXIS_STRENGTHS = (1, 2, 3, 4, 6, 8, 12)
+"""The strengths, in σ, at which the fluency of valence and arousal is tried."""
+VECTOR_STRENGTHS = (0.5, 1, 2, 3, 4, 6, 8)
+"""The strengths at which the fluency of any other direction is tried."""
+
+TurnKey = tuple[list[str], Ids, TurnSpan]
+"""All that a turn's values depend on: the columns that are read, the tokens up to its end, and its place in them."""
 
 
 class Step(NamedTuple):
+    """One step of generating a batch of replies."""
+
     pieces: list[str | None]
     """The new token of each reply, or None once it has ended."""
     values: list[list[float]]
-    """Of the token before it, which the model has only now taken in. They include a push at or before their layer."""
+    """Each reply's values for the token before it, which the model has only now taken in.
+
+    They include any steering at or before their layer.
+    """
 
 
 class Turn(NamedTuple):
+    """One message as it was read: its scores as a whole, if it has any, and each token's values."""
+
     reading: Reading | None
     tokens: list[str]
     values: list[list[float]]
@@ -54,30 +67,31 @@ class Thread:
     """What is known of one conversation, so that each new turn is all that is computed."""
 
     kv_cache: KVCache = field(default_factory=KVCache)
-    turns: list[tuple[Any, Turn]] = field(default_factory=list[tuple[Any, Turn]])
-    """Each with all that it depends on."""
+    turns: list[tuple[TurnKey, Turn]] = field(default_factory=list)
+    """The turns that have been read, each with all that it depends on."""
 
 
 class ChatSession:
-    """Uses what is stored, and computes nothing unless it is asked to."""
+    """Reads and steers conversations. It uses the results that are stored, and fits nothing unless it is asked to."""
 
     parts: Mapping[str, Experiment[Any, Any]] = {"axes": CIRCUMPLEX, "probes": PROBES, "features": SAE}
 
     def __init__(self, bench: Workbench) -> None:
         self.bench = bench
         self.at_hand: set[str] = set()
+        """Those of the `parts` that are loaded."""
         checked_store(self.bench.model(), self.bench.store)
         for part, experiment in self.parts.items():
             try:
                 if self.bench.has(experiment):
                     self.compute(part)
-            except InputError as doubt:
+            except InputError as error:
                 if self.bench.is_named(experiment):
                     raise
-                self.bench.say(f"The page starts without the {part}. {doubt}")
+                self.bench.say(f"The page starts without the {part}. {error}")
 
     def compute(self, part: str) -> None:
-        """Take one of the `parts` in hand, and fit it first if it is not stored."""
+        """Load one of the `parts`, and fit it first if it is not stored."""
         if part == "axes":
             self.bench.axes.require_fits(self.bench.model())
             self._say_how_the_axes_are_used()
@@ -90,28 +104,32 @@ class ChatSession:
         self.at_hand.add(part)
 
     def _say_how_the_axes_are_used(self) -> None:
+        """Tell the user where the axes read and steer, and what an axis that failed its held-out test is kept from."""
         self.bench.say(f"Turns are read at layer {self.bench.axes.site.layer}.")
         for label in self.steerable:
             self.bench.say_whether_tested(self.bench.axis(label))
         if self.bench.unchecked:
             return
         for label in self.bench.axes.labels:
-            if failure := self.bench.steering_axes(label).failures.get(label):
-                self.bench.say(f"{failure}, so it has no slider without --unchecked.")
-            if failure := self.bench.plane.all_axes["tokens"].failures.get(label):
-                self.bench.say(f"{failure}, so it colours nothing without --unchecked.")
+            steering_failure = self.bench.steering_axes(label).failures.get(label)
+            if steering_failure:
+                self.bench.say(f"{steering_failure}, so it has no slider without --unchecked.")
+            colouring_failure = self.bench.plane.all_axes["tokens"].failures.get(label)
+            if colouring_failure:
+                self.bench.say(f"{colouring_failure}, so it colours nothing without --unchecked.")
 
     @property
     def steerable(self) -> list[str]:
-        """Those of valence and arousal that the axes have, and that passed their test."""
-        named = [label for label in ("valence", "arousal") if label in self.bench.axes.labels]
-        return [
-            label for label in named if self.bench.unchecked or label not in self.bench.steering_axes(label).failures
-        ]
+        """Those of valence and arousal that the axes have, and that passed their test or may be used unchecked."""
+        labels = [label for label in ("valence", "arousal") if label in self.bench.axes.labels]
+        if self.bench.unchecked:
+            return labels
+        return [label for label in labels if label not in self.bench.steering_axes(label).failures]
 
     def fluent_range(self, direction: Direction, measure: bool = False) -> Sequence[float] | None:
-        """The strengths between which stories stay fluent, if that is known or is to be measured."""
-        if test := self.bench.test_of(direction):
+        """Return the strengths between which stories stay fluent, or None if unknown and not to be measured."""
+        test = self.bench.test_of(direction)
+        if test is not None:
             return test.fluent
         find_range = partial(_fluent_range, self.bench.model(), direction)
         path = self.bench.store.path("cache", "fluent", f"{identity(find_range)}.json")
@@ -120,7 +138,7 @@ class ChatSession:
         return json.loads(path.read_bytes()) if path.exists() else None
 
     def columns(self, feature: int | None = None) -> TokenColumns:
-        """All that is read of each token: the axes and probes in σ, and a feature as a share of its peak."""
+        """Return all that is read of each token: the axes and probes in σ, and a feature as a share of its peak."""
         columns = TokenColumns()
         if "axes" in self.at_hand:
             columns = columns.adding(self.bench.plane.all_axes["tokens"], prefix="axis ")
@@ -140,46 +158,63 @@ class ChatSession:
         temperature: float,
         seed: int,
     ) -> Iterator[Step]:
-        """A reply for each of the `rows`, from one batch and one seed."""
+        """Yield the steps of a reply for each of the `rows`, steered as that row says, from one batch and one seed."""
         model = self.bench.model()
         prompt = model.chat.transcript(messages)
-        edits = [tuple(edit for push in pushes for edit in model.steering_edits(*push)) for pushes in rows]
-        requests = [Request(prompt, seed, own) for own in edits]
+        requests = []
+        for pushes in rows:
+            edits = []
+            for direction, strength in pushes:
+                edits.extend(model.steering_edits(direction, strength))
+            requests.append(Request(prompt, seed, tuple(edits)))
+
+        # Each step of the stream puts the residual stream of the token that it took in here.
         watched = {HookSite(layer): torch.empty(0) for layer in columns.layers}
         for step, pieces in enumerate(model.stream_pieces(requests, max_tokens, temperature, watched, kv_cache)):
-            has_values = step > 0 and bool(watched)
-            values = columns.read([watched[HookSite(layer)] for layer in columns.layers]).tolist() if has_values else []
+            values = []
+            if step > 0 and watched:
+                values = columns.read([watched[HookSite(layer)] for layer in columns.layers]).tolist()
             yield Step(pieces, values)
 
     def turns(self, messages: Sequence[Message], columns: TokenColumns, thread: Thread) -> list[Turn]:
-        """Each message as `read` and `colour` give it, with no steering on. Those that `thread` has are not run."""
-        model, readings = self.bench.model(), dict[int, Reading]()
+        """Return each message as `read` and `colour` give it, unsteered. Those in `thread` are not run again."""
+        model = self.bench.model()
         prompt = model.chat.transcript(messages)
         if not columns.titles:
             return [Turn(None, [], []) for _ in messages]
+
         keys = [(columns.titles, prompt.ids[: span.stop], span) for span in prompt.turns]
-        known = shared_prefix([key for key, _ in thread.turns], keys)
-        if known < len(messages):
-            rows = []
-            if "axes" in self.at_hand and any(one.role != "system" and one.content.strip() for one in messages):
-                rows = [row for row in Texts([list(messages)]) if row.text and row.turn >= known]
-            if rows:
-                rater = TextRater(
-                    model,
-                    self.bench.axes,
-                    self.bench.probes if "probes" in self.at_hand else None,
-                    unchecked=self.bench.unchecked,
-                )
-                found = rater.readings(rater.measurer(True, thread.kv_cache)([*map(rater.prompt, rows)]))
-                readings = dict(zip((row.turn for row in rows), found, strict=True))
-            new = replace(prompt, turns=prompt.turns[known:])
-            table = token_table(model, [new], columns, thread.kv_cache)
-            thread.turns[known:] = [
-                (keys[at], Turn(readings.get(at), list(own["token"]), own[columns.titles].to_numpy().tolist()))
-                for at in range(known, len(messages))
-                for own in [table.loc[table["turn"] == at - known]]
-            ]
+        n_known = shared_prefix([key for key, _ in thread.turns], keys)
+        if n_known < len(messages):
+            readings = self._readings(model, messages, n_known, thread.kv_cache)
+            with_new_turns_only = replace(prompt, turns=prompt.turns[n_known:])
+            table = token_table(model, [with_new_turns_only], columns, thread.kv_cache)
+            new_turns = []
+            for index in range(n_known, len(messages)):
+                tokens = table.loc[table["turn"] == index - n_known]
+                turn = Turn(readings.get(index), list(tokens["token"]), tokens[columns.titles].to_numpy().tolist())
+                new_turns.append((keys[index], turn))
+            thread.turns[n_known:] = new_turns
         return [turn for _, turn in thread.turns[: len(messages)]]
+
+    def _readings(
+        self, model: Model, messages: Sequence[Message], first_turn: int, kv_cache: KVCache
+    ) -> dict[int, Reading]:
+        """Return the scores of each turn with text from `first_turn` on, by index. Without axes there are none."""
+        if "axes" not in self.at_hand:
+            return {}
+        if not any(message.role != "system" and message.content.strip() for message in messages):
+            return {}
+        rows = [row for row in Texts([list(messages)]) if row.text and row.turn >= first_turn]
+        if not rows:
+            return {}
+
+        axes = self.bench.axes
+        probes = self.bench.probes if "probes" in self.at_hand else None
+        rater = TextRater(model, axes, probes, unchecked=self.bench.unchecked)
+        measure = rater.measurer(are_turns=True, kv_cache=kv_cache)
+        readings = rater.readings(measure([rater.prompt(row) for row in rows]))
+        return {row.turn: reading for row, reading in zip(rows, readings, strict=True)}
 
     def prepare(self, messages: Sequence[Message], kv_cache: KVCache) -> None:
         """Take the conversation in now, so that the next reply need only take in the next message."""
@@ -188,10 +223,10 @@ class ChatSession:
 
 
 def _fluent_range(model: Model, direction: Direction, store: Store) -> tuple[float, float]:
-    """The lowest and highest strength at which replies to the bundled tuning prompts stay fluent."""
+    """Return the lowest and highest strength at which replies to the bundled tuning prompts stay fluent."""
     trial_runner = TrialRunner(model, store, dict(enumerate(builtin.story_prompts())))
-    push = Intervention("", direction)
+    intervention = Intervention("", direction)
     strengths = AXIS_STRENGTHS if direction.name in ("valence", "arousal") else VECTOR_STRENGTHS
-    tuning, _ = effects.split(trial_runner.prompts)
-    _, ranges = effects.fluent_ranges(trial_runner, [push], tuning, strengths)
-    return ranges[push].ends
+    tuning_prompts, _ = effects.split(trial_runner.prompts)
+    _, ranges = effects.fluent_ranges(trial_runner, [intervention], tuning_prompts, strengths)
+    return ranges[intervention].ends

@@ -1,4 +1,4 @@
-"""Run every check on a model and a study's anchors, and say how each went."""
+"""Run every check on a model and the anchor words in its settings, and say how each went."""
 
 from dataclasses import dataclass
 from typing import Unpack
@@ -15,6 +15,8 @@ from mi_emotions.models.model import Model
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one check."""
+
     name: str
     passed: bool
     detail: str
@@ -24,8 +26,9 @@ class Check:
 
 
 def check(model: AnyModel, study: Study | None = None, **shared: Unpack[StudyKeywords]) -> list[Check]:
-    """Run each check that the experiments rely on. If the first fails the others would compare infinities, and do not
-    run.
+    """Run each check that the experiments rely on.
+
+    If the first fails, the others would compare infinities, and do not run.
 
     Args:
         model: A `Model`, or anything that `load` takes.
@@ -37,18 +40,23 @@ def check(model: AnyModel, study: Study | None = None, **shared: Unpack[StudyKey
     """
     study = study_with(study, "", shared)
     model = load_for(model, study)
-    checks = []
+    checks: list[Check] = []
     for name, run in CHECKS.items():
-        checks.append(Check(name, *run(model)))
+        passed, detail = run(model)
+        checks.append(Check(name, passed, detail))
         if not checks[0].passed:
             return checks
-    return [*checks, Check("full recovery", *full_recovery(model)), Check("anchors", *_anchors(model, study))]
+    checks.append(Check("full recovery", *full_recovery(model)))
+    checks.append(Check("anchors", *_check_anchors(model, study)))
+    return checks
 
 
-def _anchors(model: Model, study: Study) -> tuple[bool, str]:
+def _check_anchors(model: Model, study: Study) -> tuple[bool, str]:
+    """Return whether enough anchor words are single tokens for this model, and what to say about them."""
     try:
         anchors = Anchors.build(model.chat, study.anchor_words())
     except InputError as error:
         return False, str(error)
     dropped = sorted({word for words in anchors.dropped.values() for word in words})
-    return True, f"{len(anchors.words)} are single tokens; dropped: {', '.join(dropped) or 'none'}"
+    dropped_words = ", ".join(dropped)
+    return True, f"{len(anchors.words)} are single tokens; dropped: {dropped_words or 'none'}"

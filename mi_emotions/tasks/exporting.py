@@ -9,7 +9,11 @@ from mi_emotions.files import write_atomically
 from mi_emotions.models.directions import Direction, save_directions, steps_by_layer
 from mi_emotions.models.network import Network
 
-ENDINGS, ARCHITECTURE = (".gguf", ".safetensors"), "controlvector"
+ENDINGS = (".gguf", ".safetensors")
+ARCHITECTURE = "controlvector"
+"""The architecture that a GGUF file names if it is a control vector."""
+HEADER_BYTES = 256
+"""How much of an existing file is searched for that name."""
 
 
 def export(model: Network, directions: Direction | Sequence[Direction], path: str | Path) -> None:
@@ -24,20 +28,24 @@ def export(model: Network, directions: Direction | Sequence[Direction], path: st
         >>> me.export(model, -2 * plane.axes.valence, "gloomy.gguf")
     """
     expect(model, Network, "model", "a Model from `load`")
-    listed, path = list(directions) if isinstance(directions, list | tuple) else [directions], Path(path).expanduser()
+    listed = list(directions) if isinstance(directions, list | tuple) else [directions]
+    path = Path(path).expanduser()
     if path.suffix not in ENDINGS or not listed:
         raise InputError("Give at least one direction, and a file that ends in .gguf or .safetensors.")
-    checked = [expect(one, Direction, "directions", "a Direction or a list of them") for one in listed]
-    for one in checked:
-        model.require_own(one.model, f"The direction {one.name!r}")
+    checked = [expect(direction, Direction, "directions", "a Direction or a list of them") for direction in listed]
+    for direction in checked:
+        model.require_own(direction.model, f"The direction {direction.name!r}")
     if path.suffix == ".gguf":
-        _control_vector(model, checked, path)
+        _write_control_vector(model, checked, path)
     else:
         save_directions(checked, path)
 
 
-def _control_vector(model: Network, directions: Sequence[Direction], path: Path) -> None:
-    """llama.cpp adds `direction.N` to the output of block N, from 1 on, which is our layer N + 1."""
+def _write_control_vector(model: Network, directions: Sequence[Direction], path: Path) -> None:
+    """Write the directions as a GGUF control vector, over no file but another control vector.
+
+    llama.cpp adds `direction.N` to the output of block N, from 1 on, which is our layer N + 1.
+    """
     import gguf
 
     steps = steps_by_layer(directions)
@@ -45,21 +53,19 @@ def _control_vector(model: Network, directions: Sequence[Direction], path: Path)
         raise InputError(f"llama.cpp cannot steer layer {min(steps)}: its control vectors begin at our layer 2.")
     if path.exists():
         with path.open("rb") as file:
-            if ARCHITECTURE.encode() not in file.read(256):
+            if ARCHITECTURE.encode() not in file.read(HEADER_BYTES):
                 raise InputError(f"{path.name} is no control vector, and may be a model: name another file.")
+
     with tempfile.TemporaryDirectory() as scratch:
-        writer = gguf.GGUFWriter(Path(scratch, path.name), ARCHITECTURE)
-        writer.add_string(
-            f"{ARCHITECTURE}.model_hint", "llama" if model.network is None else model.network.config.model_type
-        )
+        scratch_file = Path(scratch, path.name)
+        writer = gguf.GGUFWriter(scratch_file, ARCHITECTURE)
+        model_type = "llama" if model.network is None else model.network.config.model_type
+        writer.add_string(f"{ARCHITECTURE}.model_hint", model_type)
         writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(steps))
         for layer, step in steps.items():
             writer.add_tensor(f"direction.{layer - 1}", step.numpy())
-        for write in (
-            writer.write_header_to_file,
-            writer.write_kv_data_to_file,
-            writer.write_tensors_to_file,
-            writer.close,
-        ):
-            write()
-        write_atomically(path, Path(scratch, path.name).read_bytes())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        write_atomically(path, scratch_file.read_bytes())

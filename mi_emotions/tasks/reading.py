@@ -1,13 +1,17 @@
-"""Read the valence, arousal and emotions of any text, or of every turn of a conversation."""
+"""Read the valence, arousal and emotions of any text, or of every turn of a conversation.
+
+A text goes in a user's turn with a question after it, and the reply begins with a cue. Axes with the cued readout read
+the residual stream at the cue's last token.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import nan
+from math import ceil, isnan, nan
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -34,11 +38,16 @@ from mi_emotions.models.model import Model
 from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
+"""How many rows are read at a time. A batch runs over by the rest of its last conversation."""
 Given = str | PathLike[str] | Conversation | Iterable[str] | Iterable[Path] | Iterable[Conversation]
+"""Every form in which a user may give texts."""
 
 
 class Reading(NamedTuple):
-    """NaN and an empty name where there is no text, and NaN on an axis that gives no scores."""
+    """The scores of one text, its nearest emotion, and the value of each probe.
+
+    It has NaN and an empty name where there is no text, and NaN on an axis that gives no scores.
+    """
 
     valence: float = nan
     arousal: float = nan
@@ -47,19 +56,23 @@ class Reading(NamedTuple):
 
 
 def as_texts(texts: Given, columns: Mapping[str, str] | None = None) -> Texts:
-    """One string that looks like a path is a file. In a list, strings are texts and `Path`s are files."""
+    """Return what a user gave as `Texts`.
+
+    One string that looks like a path is a file. In a list, strings are texts and `Path`s are files.
+    """
     if isinstance(texts, PathLike) or (isinstance(texts, str) and names_a_file(texts)):
         return Texts([Path(texts)], columns=columns)
-    is_one = isinstance(texts, str) or is_conversation(texts)
-    listed = list(expect([texts] if is_one else texts, Iterable, "texts", "a text, a conversation, a list or a path"))
-    if isinstance(texts, pd.DataFrame | Mapping) or not all(
-        isinstance(text, str | Path | list | tuple) for text in listed
-    ):
+    is_single = isinstance(texts, str) or is_conversation(texts)
+    items = [texts] if is_single else texts
+    listed = list(expect(items, Iterable, "texts", "a text, a conversation, a list or a path"))
+    is_table = isinstance(texts, pd.DataFrame | Mapping)
+    if is_table or not all(isinstance(text, str | Path | list | tuple) for text in listed):
         raise InputError("Give a text, a path or a list of texts, such as a table's text column, with none missing.")
     return Texts(listed, columns=columns)
 
 
 def prompt_of(model: Model, row: TextRow, question: str, cue: str) -> Prompt:
+    """Return the prompt that asks the question about a text, or about a turn after those before it."""
     with blaming(row.place):
         if row.messages:
             return model.chat.turn(row.messages[: row.turn + 1], question, cue)
@@ -67,13 +80,17 @@ def prompt_of(model: Model, row: TextRow, question: str, cue: str) -> Prompt:
 
 
 def refuse_long_rows(model: Model, question: str, cue: str, texts: Texts) -> None:
+    """Refuse any text that is too long for the model, by building its prompt. A conversation's last is its longest."""
     for rows in texts.units():
-        for row in [row for row in rows if row.text][-1:]:
-            prompt_of(model, row, question, cue)
+        rows_with_text = [row for row in rows if row.text]
+        if rows_with_text:
+            prompt_of(model, rows_with_text[-1], question, cue)
 
 
 @dataclass(frozen=True, eq=False)
 class TextRater:
+    """Scores whole texts on a pair of axes and on any probes. `read` describes its fields."""
+
     model: Model
     axes: Axes
     probes: Probes | None = None
@@ -89,6 +106,7 @@ class TextRater:
 
     @property
     def index(self) -> dict[str, int]:
+        """The place of each chosen probe among all of them, by name."""
         return self.probes.index(self.emotions) if self.probes else {}
 
     @cached_property
@@ -98,54 +116,84 @@ class TextRater:
 
     @property
     def weak(self) -> list[str]:
+        """The names of the chosen probes that are weak."""
         return sorted(self.index.keys() & set(self.probes.weak)) if self.probes else []
 
     @property
     def columns(self) -> list[str]:
-        return [*self.axes.labels, "emotion", *self.index, *["weak_probes"] * bool(self.weak)]
+        """The names of the columns that `cells` fills."""
+        columns = [*self.axes.labels, "emotion", *self.index]
+        if self.weak:
+            columns.append("weak_probes")
+        return columns
 
-    def cells(self, readings: Iterable[Reading], digits: int = 9) -> Iterator[list[Any]]:
-        blank, weak = [nan] * len(self.index), [", ".join(self.weak)] * bool(self.weak)
-        for valence, arousal, emotion, values in readings:
-            yield [
-                round(valence, digits),
-                round(arousal, digits),
-                emotion,
-                *(round(x, digits) for x in values or blank),
-                *weak,
-            ]
+    def cells(self, readings: Iterable[Reading], digits: int = 9) -> Iterator[list[float | str]]:
+        """Yield each reading as a row under `columns`, with its numbers rounded to `digits` places."""
+        no_values = [nan] * len(self.index)
+        weak = self.weak
+        weak_names = ", ".join(weak)
+        for reading in readings:
+            probe_values = reading.probes if reading.probes else no_values
+            row: list[float | str] = [round(reading.valence, digits), round(reading.arousal, digits), reading.emotion]
+            row += [round(value, digits) for value in probe_values]
+            if weak:
+                row.append(weak_names)
+            yield row
 
     def withheld(self) -> list[str]:
-        """Why each axis that gives no scores gives none."""
-        failures = () if self.unchecked else self.axes.failures.values()
+        """Return a sentence for each axis that gives no scores, which says why."""
+        if self.unchecked:
+            return []
+        failures = self.axes.failures.values()
         return [f"{failure}, so it gives no scores unless they are asked for as unchecked." for failure in failures]
 
     def prompt(self, row: TextRow) -> Prompt:
         return prompt_of(self.model, row, self.axes.site.question, self.axes.site.cue)
 
     def measurer(self, are_turns: bool, kv_cache: KVCache | None = None) -> Callable[[Sequence[Prompt]], Tensors]:
-        """The function that measures a batch of prompts. It holds only what decides the numbers."""
+        """Return the function that measures a batch of prompts. It holds only what decides the numbers."""
         probes = (self.probes.probe_set, self.probes.numbers.layer) if self.probes else None
         return partial(_measure, self.model, self.axes, probes, are_turns, kv_cache)
 
     def readings(self, found: Tensors) -> Iterator[Reading]:
-        hidden = torch.tensor([nan if failed and not self.unchecked else 0 for failed in self.axes.failed])
-        names, values = map(self.axes.name, found["nearest"].tolist()), found["probes"][:, [*self.index.values()]]
-        return map(Reading, *(found["scores"] + hidden).T.tolist(), names, values.tolist())
+        """Turn what `measurer`'s function found into a reading for each prompt, with NaN on any withheld axis."""
+        nan_if_withheld = torch.tensor([nan if failed and not self.unchecked else 0 for failed in self.axes.failed])
+        valences, arousals = (found["scores"] + nan_if_withheld).T.tolist()
+        emotions = map(self.axes.name, found["nearest"].tolist())
+        probe_values = found["probes"][:, list(self.index.values())].tolist()
+        return map(Reading, valences, arousals, emotions, probe_values)
 
     def batches(self, texts: Texts, store: Store | None) -> Iterator[tuple[list[TextRow], list[Reading]]]:
-        """In order, a batch in memory at a time. A conversation is never cut between two."""
+        """Yield the rows in order with their readings, with one batch in memory at a time.
+
+        A conversation is never cut between two batches. Given a `store`, each batch's numbers are kept there.
+        """
         checked_store(self.model, store)
         units = texts.units()
         measure = self.measurer(texts.is_chat)
-        for _ in progress.track(range(-(-texts.count // BATCH_TEXTS)), "Reading"):
-            rows, readings = list[TextRow](), iter(())
-            while len(rows) < BATCH_TEXTS and (unit := next(units, None)):
-                rows += unit
-            if prompts := [self.prompt(row) for row in rows if row.text]:
-                found = load_file(store.shards("readings", measure, [prompts])[0]) if store else measure(prompts)
-                readings = self.readings(found)
+        n_batches = ceil(texts.count / BATCH_TEXTS)
+        for _ in progress.track(range(n_batches), "Reading"):
+            rows = _next_batch(units)
+            prompts = [self.prompt(row) for row in rows if row.text]
+            readings: Iterator[Reading] = iter(())
+            if prompts:
+                if store:
+                    (shard,) = store.shards("readings", measure, [prompts])
+                    measured = load_file(shard)
+                else:
+                    measured = measure(prompts)
+                readings = self.readings(measured)
             yield rows, [next(readings) if row.text else Reading() for row in rows]
+
+
+def _next_batch(units: Iterator[list[TextRow]]) -> list[TextRow]:
+    """Take whole texts and conversations until they have `BATCH_TEXTS` rows, or until none is left."""
+    rows: list[TextRow] = []
+    for unit in units:
+        rows += unit
+        if len(rows) >= BATCH_TEXTS:
+            break
+    return rows
 
 
 def _measure(
@@ -156,12 +204,18 @@ def _measure(
     kv_cache: KVCache | None,
     prompts: Sequence[Prompt],
 ) -> Tensors:
-    """Each prompt's scores, its nearest emotion, and the values of the `probes`, which come with their layer."""
-    layers = [axes.site.layer, probes[1]] if probes else [axes.site.layer]
-    pooled = pool(model, prompts, layers, are_turns, kv_cache)
-    h = pooled.of(axes.site.readout)[:, 0]
-    values = probes[0].of_texts(pooled.mean[:, 1]) if probes else h[:, :0]
-    return {"scores": axes.ratings(h), "nearest": axes.nearest(h), "probes": values}
+    """Return each prompt's scores, its nearest emotion, and the values of the `probes`, which come with their layer."""
+    layers = [axes.site.layer]
+    probe_set = None
+    if probes is not None:
+        probe_set, probe_layer = probes
+        layers.append(probe_layer)
+    pooled = pool(model, prompts, layers, are_turns, kv_cache)  # whose second dimension follows `layers`
+
+    activations = pooled.of(axes.site.readout)[:, 0]
+    no_values = activations[:, :0]
+    probe_values = no_values if probe_set is None else probe_set.of_texts(pooled.mean[:, 1])
+    return {"scores": axes.ratings(activations), "nearest": axes.nearest(activations), "probes": probe_values}
 
 
 @frozen_weights()
@@ -175,9 +229,11 @@ def read(
     columns: Mapping[str, str] | None = None,
     unchecked: bool = False,
 ) -> pd.DataFrame:
-    """Rate texts or conversations. Gives a row for each text, with `text`, `valence` and `arousal` from 1 to 9 and the
-    nearest `emotion`. For conversations it gives a row for each turn, which begins with `conversation`, `turn` and
-    `role`. A turn is read after those before it, and no later one affects it.
+    """Rate texts or conversations.
+
+    The table has a row for each text, with `text`, `valence` and `arousal` from 1 to 9 and the nearest `emotion`. For
+    conversations it has a row for each turn, which begins with `conversation`, `turn` and `role`. A turn is read after
+    those before it, and no later one affects it.
 
     Args:
         model: A `Model`, or anything that `load` takes.
@@ -195,18 +251,17 @@ def read(
     source = as_texts(texts, columns)
     rater = TextRater(load(model), axes, probes, emotions, unchecked)
     refuse_long_rows(rater.model, axes.site.question, axes.site.cue, source)
-    for line in rater.withheld():
-        progress.say(line)
-    found = [
-        [
-            *([int(row.cells["conversation"]), row.turn, row.cells["role"]] if row.messages else []),
-            row.text if source.files else row.cells["text"],
-            *cells,
-        ]
-        for rows, readings in rater.batches(source, None)
-        for row, cells in zip(rows, rater.cells(readings), strict=True)
-    ]
-    table = pd.DataFrame(found, columns=[*["conversation", "turn", "role"] * source.is_chat, "text", *rater.columns])
+    for sentence in rater.withheld():
+        progress.say(sentence)
+
+    table_rows = []
+    for rows, readings in rater.batches(source, None):
+        for row, cells in zip(rows, rater.cells(readings), strict=True):
+            turn_cells = [int(row.cells["conversation"]), row.turn, row.cells["role"]] if row.messages else []
+            text = row.text if source.files else row.cells["text"]
+            table_rows.append([*turn_cells, text, *cells])
+    turn_columns = ["conversation", "turn", "role"] if source.is_chat else []
+    table = pd.DataFrame(table_rows, columns=[*turn_columns, "text", *rater.columns])
     table.attrs["carried_from"] = axes.site.model.carried_from
     return table
 
@@ -215,21 +270,25 @@ class Agreement:
     """Correlations between the scores and the human ratings in a file's own columns."""
 
     def __init__(self, texts: Texts, axes: Axes) -> None:
-        self.texts, self.labels = texts, axes.labels
-        self.pairs = [array("d") for _ in texts.rated]
+        self.texts = texts
+        self.labels = axes.labels
+        self.triples = [array("d") for _ in texts.rated]
+        """One flat array for each axis, with three numbers a row: the human rating, the score and the row's unit."""
 
     def add(self, row: TextRow, reading: Reading) -> None:
-        for pairs, rating, score in zip(
-            self.pairs, self.texts.ratings(row), (reading.valence, reading.arousal), strict=False
-        ):
-            if rating is not None and score == score:
-                pairs.extend((rating, score, crc32((row.cells["conversation"] if row.messages else row.text).encode())))
+        """Note a row's score on each axis for which it has both a score and a human rating."""
+        ratings = self.texts.ratings(row)
+        scores = (reading.valence, reading.arousal)
+        for triples, rating, score in zip(self.triples, ratings, scores, strict=False):
+            if rating is not None and not isnan(score):
+                # The turns of one conversation, or the copies of one text, count as one unit in the interval.
+                unit = row.cells["conversation"] if row.messages else row.text
+                triples.extend((rating, score, crc32(unit.encode())))
 
     def lines(self) -> Iterator[str]:
-        for column, label, pairs in zip(self.texts.rated, self.labels, self.pairs, strict=False):
+        """Yield a line with the correlation for each axis that has a column of ratings."""
+        for column, label, triples in zip(self.texts.rated, self.labels, self.triples, strict=False):
             if column:
-                human, ours, units = np.array(pairs).reshape(-1, 3).T
-                yield (
-                    f"{label} against {column}: r = {statistics.correlation(human, ours, units):.3f} over "
-                    f"{len(human):,} rows"
-                )
+                ratings, scores, units = np.array(triples).reshape(-1, 3).T
+                r = statistics.correlation(ratings, scores, units)
+                yield f"{label} against {column}: r = {r:.3f} over {len(ratings):,} rows"

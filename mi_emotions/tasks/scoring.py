@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from math import isnan
 from pathlib import Path
 
 from mi_emotions.data.inputs import TextRow
@@ -16,8 +17,11 @@ from mi_emotions.tasks.reading import Agreement, Reading, TextRater, refuse_long
 from mi_emotions.tasks.workbench import Workbench
 
 MAX_COLOURED = 200
+"""The most texts or turns that a page colours."""
 QUOTED = 70
 """How many characters of a text its line shows."""
+TOP_PROBES = 3
+"""How many probes a line shows, where there are too many to show them all."""
 
 
 def score_texts(
@@ -35,16 +39,16 @@ def score_texts(
     agreement = Agreement(texts, rater.axes)
     coloured: list[tuple[TextRow, Reading]] = []
     with ExitStack() as stack:
-        out = stack.enter_context(atomic(csv)) if csv else None
-        if out:
-            out.write(texts.header(texts.new_columns(rater.columns)))
+        csv_file = stack.enter_context(atomic(csv)) if csv else None
+        if csv_file:
+            csv_file.write(texts.header(texts.new_columns(rater.columns)))
         for rows, readings in rater.batches(texts, bench.store):
-            for row, reading, cells in zip(rows, readings, rater.cells(readings, 3), strict=True):
+            for row, reading, cells in zip(rows, readings, rater.cells(readings, digits=3), strict=True):
                 agreement.add(row, reading)
                 if row.text and len(coloured) < MAX_COLOURED:
                     coloured.append((row, reading))
-                if out:
-                    out.write(texts.line(row, cells))
+                if csv_file:
+                    csv_file.write(texts.line(row, cells))
                 elif not texts.rated:
                     yield _line(rater, row, reading)
 
@@ -61,9 +65,14 @@ def score_texts(
 
 
 def _rater(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
-    """A text that is too long is refused first, before minutes are spent on fitting axes."""
+    """Return the rater for these texts, and say on what scale it scores.
+
+    A text that is too long is refused first, before minutes are spent on fitting axes.
+    """
     if not bench.has(CIRCUMPLEX):
-        refuse_long_rows(bench.model(), CIRCUMPLEX.of(bench.study).question, CIRCUMPLEX.of(bench.study).cue, texts)
+        model = bench.model()
+        settings = CIRCUMPLEX.of(bench.study)
+        refuse_long_rows(model, settings.question, settings.cue, texts)
     axes = bench.axes
     refuse_long_rows(bench.model(), axes.site.question, axes.site.cue, texts)
 
@@ -75,25 +84,35 @@ def _rater(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
 
 
 def _line(rater: TextRater, row: TextRow, reading: Reading) -> str:
-    turn = f"{row.cells['conversation']:>3}.{row.turn:<3}{row.cells['role']:<11}" if row.messages else ""
+    """Return the line that is printed for a row: its place in a conversation, its scores, and how its text begins."""
+    turn = ""
+    if row.messages:
+        turn = f"{row.cells['conversation']:>3}.{row.turn:<3}{row.cells['role']:<11}"
     ellipsis = "..." if len(row.text) > QUOTED else ""
     return f"{turn}{_scores(rater, reading):<40}  {row.text[:QUOTED]!r}{ellipsis}"
 
 
 def _scores(rater: TextRater, reading: Reading) -> str:
-    """One row's numbers as text. Of many probes, the three highest are shown."""
-    scores = [
-        f"{label} {'-' if score != score else f'{score:.2f}'}"
-        for label, score in zip(rater.axes.labels, reading[:2], strict=True)
-    ]
-    values = list(zip(rater.shown_names, reading.probes, strict=False))
-    if len(values) > MAX_SHOWN:
-        values = sorted(values, key=lambda pair: -pair[1])[:3]
-    emotion = f"{reading.emotion:<10}" if values else reading.emotion
-    return "  ".join([*scores, emotion, *(f"{name} {value:+.1f}σ" for name, value in values)])
+    """Return one row's numbers as text. If there are many probes, only the highest are shown."""
+    parts = []
+    for label, score in zip(rater.axes.labels, (reading.valence, reading.arousal), strict=True):
+        parts.append(f"{label} -" if isnan(score) else f"{label} {score:.2f}")
+
+    probe_values = list(zip(rater.shown_names, reading.probes, strict=False))
+    if len(probe_values) > MAX_SHOWN:
+        probe_values = sorted(probe_values, key=_highest_first)[:TOP_PROBES]
+    parts.append(f"{reading.emotion:<10}" if probe_values else reading.emotion)
+    parts += [f"{name} {value:+.1f}σ" for name, value in probe_values]
+    return "  ".join(parts)
+
+
+def _highest_first(probe: tuple[str, float]) -> float:
+    _, value = probe
+    return -value
 
 
 def _page(bench: Workbench, rater: TextRater, coloured: Sequence[tuple[TextRow, Reading]]) -> str:
+    """Return the HTML that colours these rows by token, with each row's scores in its heading and plotted by turn."""
     from mi_emotions.tasks.colouring import colour_rows  # which imports matplotlib
 
     rows = [row for row, _ in coloured]
@@ -104,11 +123,13 @@ def _page(bench: Workbench, rater: TextRater, coloured: Sequence[tuple[TextRow, 
     page = colour_rows(rater.model, readers, rows, unchecked=True)
 
     unit = "1 to 9" if rater.axes.unit == "rating" else "σ"
-    paths = {
-        f"{label.capitalize()} ({unit})": [reading[at] for reading in readings]
-        for at, label in enumerate(rater.axes.labels)
-    }
-    for at, name in enumerate(rater.shown_names):
+    valences = [reading.valence for reading in readings]
+    arousals = [reading.arousal for reading in readings]
+    paths: dict[str, list[float]] = {}
+    for label, scores in zip(rater.axes.labels, (valences, arousals), strict=True):
+        paths[f"{label.capitalize()} ({unit})"] = scores
+    for index, name in enumerate(rater.shown_names):
         if name in page.tokens:
-            paths[f"{name} (σ)"] = [reading.probes[at] for reading in readings]
-    return replace(page, titles=[_scores(rater, reading) for reading in readings], paths=paths).html()
+            paths[f"{name} (σ)"] = [reading.probes[index] for reading in readings]
+    titles = [_scores(rater, reading) for reading in readings]
+    return replace(page, titles=titles, paths=paths).html()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import isclose
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 
@@ -40,11 +40,22 @@ from mi_emotions.models.model_id import carried
 from mi_emotions.store import Store
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from mi_emotions.sae.dictionary import Dictionary
 
 Pushes = Sequence[tuple[Direction, float]]
-Stored = tuple[Path, Record]
+"""Directions to steer by together, each with its strength."""
 WHAT_IT_GIVES = {CIRCUMPLEX: "axes", PROBES: "probes"}
+REFERENCE_TOKENS = 8
+"""How many tokens from the end of each reference prompt stand for typical activations."""
+
+
+class StoredResult(NamedTuple):
+    """A result's folder and its record."""
+
+    place: Path
+    record: Record
 
 
 @dataclass(frozen=True)
@@ -54,9 +65,12 @@ class TestedAxis:
     place: Path
     layer: int
     fluent: Sequence[float]
+    """The lowest and highest strength at which replies stayed fluent."""
     verdict: str
     way: str
+    """The `way` setting of the test: how the direction was applied."""
     where: str
+    """The `where` setting of the test: which tokens were steered."""
 
 
 class Workbench:
@@ -94,16 +108,20 @@ class Workbench:
         return self.runner.store
 
     def model(self) -> Model:
-        """The model, which is loaded on first use."""
+        """Return the model, which is loaded on first use."""
         return self.runner.model()
 
     def say(self, sentence: str) -> None:
+        """Tell the user a sentence, unless it has been said already."""
         if sentence not in self.said:
             self.said.append(sentence)
             progress.say(sentence)
 
-    def last_seen(self, experiment: Experiment[Any, Any]) -> Stored | None:
-        """This model's latest result that has the settings which the user named. The one in the report comes first."""
+    def last_seen(self, experiment: Experiment[Any, Any]) -> StoredResult | None:
+        """Return this model's latest result that has the settings which the user named, or None.
+
+        The one in the report comes first. If only that one fits, and it is of other weights, using it takes `--carry`.
+        """
         in_report = self.runner.folder / experiment.name / RECORD
         try:
             if in_report.exists():
@@ -111,15 +129,15 @@ class Workbench:
         except DamagedResult as error:
             raise InputError(f"{error} Run `mi-emotions {experiment.name}` to make it again.") from error
 
-        wanted = [
-            (place, record)
+        candidates = [
+            StoredResult(place, record)
             for place, record in stored_records(self.runner.folder, experiment.name)
             if agrees(record.origin, experiment, self.study)
         ]
-        for place, record in wanted:
-            if self._is_of_this_model(record):
-                return place, record
-        if not wanted or wanted[0][0] != in_report.parent:
+        for candidate in candidates:
+            if self._is_of_this_model(candidate.record):
+                return candidate
+        if not candidates or candidates[0].place != in_report.parent:
             return None
         if not FEATURES.of(self.study).carry:
             raise InputError(
@@ -127,29 +145,33 @@ class Workbench:
                 f"than {self.runner.source.name} now has. Run `mi-emotions {experiment.name}` again, or pass "
                 "--carry to use it as it is."
             )
-        return wanted[0]
+        return candidates[0]
 
     def _is_of_this_model(self, record: Record) -> bool:
+        """Whether a result is of these weights and this tokenizer. The model is loaded only if the revisions differ."""
         if record.model.revision == self.runner.source.revision:
             return True
         model = self.model()
         return model.id.is_same(record.model) and record.tokenizer in ("", model.chat.digest)
 
     def _stored_or_fitted(self, experiment: Experiment[Any, Any]) -> tuple[Path | None, Any]:
-        """The result that was last seen, with its place. Only where there is none is one fitted."""
-        if stored := self.last_seen(experiment):
-            return stored[0], experiment.result.load(stored[0])
+        """Return the place of the result that was last seen, and the result. Only where there is none is one fitted."""
+        stored = self.last_seen(experiment)
+        if stored is not None:
+            return stored.place, experiment.result.load(stored.place)
         self.say(f"No {WHAT_IT_GIVES[experiment]} with these settings are stored, so `{experiment.name}` runs first.")
         result = self.runner.compute_beside(experiment)
         return self.runner.places.get(experiment.name), result
 
     def _say_source(self, what: str, place: Path | None, record: Record, detail: str = "") -> None:
+        """Tell the user which result is being used, and what it was made from."""
         stories = record.settings["stories"]
         made_of = f"{stories} stories" if isinstance(stories, str) else f"{stories['rows']:,} stories of your own"
         sentence = f"Using the {what} in {place or 'memory'}, from {made_of}"
         if record.settings.get("ratings"):
             sentence += " and your own ratings"
-        if (release := record.versions["mi-emotions"]) != installed_versions()["mi-emotions"]:
+        release = record.versions["mi-emotions"]
+        if release != installed_versions()["mi-emotions"]:
             sentence += f", as release {release} stored them"
         self.say(f"{sentence}{detail}.")
         if record.model.carried_from:
@@ -169,8 +191,10 @@ class Workbench:
 
     @cached_property
     def plane(self) -> Circumplex:
+        """The circumplex result: the one that was named, or else the one last seen, or else a new one."""
         if self._plane_folder:
-            place, plane = self._plane_folder, Circumplex.load(self._plane_folder)
+            place = self._plane_folder
+            plane = Circumplex.load(place)
         else:
             place, plane = self._stored_or_fitted(CIRCUMPLEX)
         if FEATURES.of(self.study).carry:
@@ -180,11 +204,12 @@ class Workbench:
 
     @property
     def axes(self) -> Axes:
-        """Those that read: at the layer that was given, or else at the one that the circumplex result shows."""
+        """The axes that read texts: at the layer that was given, or else the one that the circumplex result shows."""
         return self.plane.axes_at(self.plane.numbers.default_layer if self.layer is None else self.layer)
 
     @cached_property
     def probes(self) -> Probes:
+        """The probes that were last seen, or else new ones."""
         place, probes = self._stored_or_fitted(PROBES)
         if FEATURES.of(self.study).carry:
             probes = probes.on(self.model())
@@ -192,36 +217,39 @@ class Workbench:
         return probes
 
     def _sae_source(self) -> str | None:
-        """The SAE that was named, or else the one that was last trained or browsed, as a folder or `release:id`."""
-        if FEATURES.of(self.study).sae:
-            return FEATURES.of(self.study).sae
+        """Return the SAE that was named, or else the one last trained or browsed, as a folder or `release:id`."""
+        named = FEATURES.of(self.study).sae
+        if named:
+            return named
         trained = self.last_seen(SAE)
         browsed = self.last_seen(FEATURES)
         if browsed is None:
-            return trained and str(trained[0])
+            return None if trained is None else str(trained.place)
 
-        source = self._browsed_sae(*browsed)
-        if trained and location(source) != location(str(trained[0])):
+        source = self._browsed_sae(browsed.place, browsed.record)
+        if trained is not None and location(source) != location(str(trained.place)):
             raise InputError(
-                f"The features in {browsed[0]} are of another SAE than the one that was last trained. Name the one "
-                f"that you mean: --sae {source} for the features that the report shows, or --sae {trained[0]}."
+                f"The features in {browsed.place} are of another SAE than the one that was last trained. Name the one "
+                f"that you mean: --sae {source} for the features that the report shows, or --sae {trained.place}."
             )
         return source
 
     def _browsed_sae(self, place: Path, features: Record) -> str:
-        """Where the SAE is whose features this result lists."""
+        """Return the folder or `release:id` of the SAE whose features this result lists."""
         if features.settings["features"]["sae"]:
-            named = (features.inputs or features.settings)["features"]["sae"]
+            as_given = features.inputs if features.inputs else features.settings
+            named = as_given["features"]["sae"]
             if _lists_features_of(features, named):
                 return named
         else:
-            for trained, record in stored_records(self.runner.folder, SAE.name):
-                if was_made_from(features, record):
-                    return str(trained)
+            for sae_place, sae_record in stored_records(self.runner.folder, SAE.name):
+                if was_made_from(features, sae_record):
+                    return str(sae_place)
         raise InputError(f"The SAE of the features in {place} has changed or is no longer there. Name one with --sae.")
 
     @cached_property
     def sae(self) -> "Dictionary":
+        """The SAE to use, with each feature's largest activation."""
         from mi_emotions.sae.dictionary import load_sae  # SAELens takes seconds to import
 
         source = self._sae_source()
@@ -230,29 +258,32 @@ class Workbench:
                 "No SAE with these settings is stored, so a feature's number stands for nothing yet. Run "
                 "`mi-emotions features` and pick one from its report, or name an SAE with --sae."
             )
-        folder = Path(source).expanduser()
         dictionary = load_sae(source, self.model().id, carry=FEATURES.of(self.study).carry)
         self.say(f"Using the SAE in {source}, which has {dictionary.d_sae:,} features at layer {dictionary.layer}.")
         if dictionary.model.carried_from:
             self.say(carried("That SAE", dictionary.model))
+        return dictionary.with_peaks(self._latent_table(source))
 
+    def _latent_table(self, source: str) -> "pd.DataFrame":
+        """Return a table with the peaks of an SAE's features: from its training, or from a stored or new `features`."""
+        folder = Path(source).expanduser()
         if (folder / "latents.csv").exists() and (folder / RECORD).exists():
-            return dictionary.with_peaks(SAE.result.load(folder).latents)
+            return SAE.result.load(folder).latents
         for place, record in stored_records(self.runner.folder, FEATURES.name):
             if _lists_features_of(record, source) and (FEATURES.of(self.study).carry or self._is_of_this_model(record)):
-                return dictionary.with_peaks(FEATURES.result.load(place).latents)
+                return FEATURES.result.load(place).latents
         self.say("Its features' largest activations are not stored, so `features` runs first.")
         self.runner.study = self.study.updated(FEATURES.name, sae=source)
-        return dictionary.with_peaks(self.runner.compute_beside(FEATURES).latents)
+        return self.runner.compute_beside(FEATURES).latents
 
     def feature(self, index: int) -> Direction:
-        """At its largest activation. An SAE that scales each token by its norm needs tokens to say what it adds."""
+        """Return the direction that adds a feature at its largest activation."""
         dictionary = self.sae
-        tokens = None
-        if dictionary.scales_tokens:
-            cached = self.model().cache(REFERENCE_PROMPTS, [dictionary.layer])[dictionary.layer]
-            tokens = torch.cat([h[-8:] for h in cached])
-        return dictionary.feature(index, dictionary.peak(index), tokens)
+        typical_activations = None
+        if dictionary.scales_tokens:  # what a feature adds then depends on the token's norm
+            by_prompt = self.model().cache(REFERENCE_PROMPTS, [dictionary.layer])[dictionary.layer]
+            typical_activations = torch.cat([residuals[-REFERENCE_TOKENS:] for residuals in by_prompt])
+        return dictionary.feature(index, dictionary.peak(index), typical_activations)
 
     def is_of_the_axes(self, emotion: str) -> bool:
         """Whether an emotion's vector comes from the axes. Any other comes from the probes."""
@@ -260,6 +291,7 @@ class Workbench:
         return emotion.strip().lower() in names
 
     def emotion(self, name: str) -> Direction:
+        """Return an emotion's vector, from the axes if they have it and otherwise from the probes."""
         if self.is_of_the_axes(name):
             return self.axes.emotion(name.strip())
         if not self.has(PROBES) and name.strip().lower() not in probed(self.study).emotion_names():
@@ -268,35 +300,47 @@ class Workbench:
 
     @cached_property
     def tested(self) -> dict[str, TestedAxis]:
-        """For each axis of this plane that `steering` has tested, the latest such test."""
-        found: dict[str, TestedAxis] = {}
+        """The latest test of each axis of this plane that `steering` has tested."""
+        tests: dict[str, TestedAxis] = {}
         for place, record in stored_records(self.runner.folder, STEERING.name):
             settings = record.settings["steering"]
             for label, dose in STEERING.result.numbers_in(record).dose.items():
                 axes = self.plane.axes_at(dose.layer)
                 # An axis's σ is measured from its vector, and so tells it from any other, in a result of any format.
                 is_this_axis = label in axes.labels and isclose(axes.axis(label).scale, dose.sigma, rel_tol=1e-6)
-                if label not in found and is_this_axis and self._is_of_this_model(record):
-                    how = settings["way"], settings["where"]
-                    found[label] = TestedAxis(place, dose.layer, dose.usable, record.verdicts[label].verdict, *how)
-        return found
+                if label not in tests and is_this_axis and self._is_of_this_model(record):
+                    tests[label] = TestedAxis(
+                        place=place,
+                        layer=dose.layer,
+                        fluent=dose.usable,
+                        verdict=record.verdicts[label].verdict,
+                        way=settings["way"],
+                        where=settings["where"],
+                    )
+        return tests
 
     def steering_axes(self, label: str) -> Axes:
-        """The pair from which this axis steers: at the layer given, else where it was tested, else where it reads."""
+        """Return the pair that an axis steers by: at the layer given, else where it was tested, else where it reads."""
         if self.layer is None and label in self.tested:
             return self.plane.axes_at(self.tested[label].layer)
         return self.axes
 
     def axis(self, label: str) -> Direction:
+        """Return an axis to steer by. One that failed its held-out test is refused, unless `unchecked` allows it."""
         axes = self.steering_axes(label)
         if not self.unchecked:
             axes.require_passed("steer", [label])
         return axes.axis(label)
 
     def test_of(self, direction: Direction, way: str = "add", where: str = "reply") -> TestedAxis | None:
-        """The test of this very direction, steered in this way."""
-        test = self.tested.get(direction.name) if direction.name in ("valence", "arousal") else None
-        return test if test and (test.layer, test.way, test.where) == (direction.layer, way, where) else None
+        """Return the test of this very direction, steered in this way, or None if there is none."""
+        if direction.name not in ("valence", "arousal"):
+            return None
+        test = self.tested.get(direction.name)
+        if test is None:
+            return None
+        is_same_steering = test.layer == direction.layer and test.way == way and test.where == where
+        return test if is_same_steering else None
 
     def pushes(
         self,
@@ -306,10 +350,15 @@ class Workbench:
         feature: int | None = None,
         strength: float = 1,
     ) -> Pushes:
-        """Each direction with its strength. `strength` multiplies the emotion and the feature."""
-        pushes = [
-            (self.axis(label), amount) for label, amount in (("valence", valence), ("arousal", arousal)) if amount
-        ]
+        """Return each direction that is asked for, with its strength.
+
+        `valence` and `arousal` are their own strengths, and `strength` is that of the emotion and of the feature.
+        """
+        pushes: list[tuple[Direction, float]] = []
+        if valence:
+            pushes.append((self.axis("valence"), valence))
+        if arousal:
+            pushes.append((self.axis("arousal"), arousal))
         if emotion:
             pushes.append((self.emotion(emotion), strength))
         if feature is not None:
@@ -317,13 +366,16 @@ class Workbench:
         return pushes
 
     def say_whether_tested(self, direction: Direction, way: str = "add", where: str = "reply") -> None:
+        """Tell the user at which layer a direction steers, and what a stored test found or how to get one."""
         start = f"{direction.name.capitalize()} steers at layer {direction.layer}"
-        if test := self.test_of(direction, way, where):
+        test = self.test_of(direction, way, where)
+        if test is not None:
             low, high = test.fluent
             self.say(f"{start}, as tested in {test.place} ({test.verdict}; fluent from {low:+g} to {high:+g}).")
         elif direction.name not in ("valence", "arousal"):
             self.say(f"{start}, untested: `me.effect` can test it.")
-        elif other := self.tested.get(direction.name):
+        elif direction.name in self.tested:
+            other = self.tested[direction.name]
             how = f"at layer {other.layer}, with --way {other.way} --where {other.where}"
             self.say(f"{start}, untested like this: {other.place} tested it {how}.")
         else:
@@ -332,16 +384,19 @@ class Workbench:
     def stream(
         self, prompt: str | Conversation, pushes: Pushes, max_tokens: int, temperature: float, **how: Any
     ) -> Iterator[str]:
+        """Return a reply piece by piece, steered by all of the `pushes`. `how` goes to `Model.steer`."""
         model = self.model()
         checked_store(model, self.store)
         with ExitStack() as stack:
-            for direction, amount in pushes:
-                stack.enter_context(model.steer(direction, amount, **how))
+            for direction, strength in pushes:
+                stack.enter_context(model.steer(direction, strength, **how))
+            # The stream takes the steering that is on now, and keeps it after these blocks have closed.
             return model.stream(prompt, max_tokens, temperature, self.study.seed)
 
 
 def _lists_features_of(features: Record, source: str) -> bool:
     """Whether a features result is of the SAE that is now in this folder, or that has this `release:id`."""
-    if hashed := files_digest(source):
-        return features.data.get("features_files") == hashed
+    digest = files_digest(source)
+    if digest:
+        return features.data.get("features_files") == digest
     return features.settings["features"]["sae"] == source and "features_files" not in features.data

@@ -45,7 +45,7 @@ STRIP_OFFSETS = {"good": -0.2, "bad": 0.2}
 BAND_COLOUR = "#eeeeee"
 """The grey of the band that marks the paper's range for bad news."""
 
-Row = dict[str, str | int]
+TableRow = dict[str, str | int]
 """A row of a table, by its headings."""
 
 
@@ -204,7 +204,7 @@ def _grid_blocks(result: LayerDissociation) -> list[Block]:
     return folds
 
 
-def _onset_rows(onsets: Onsets | None) -> list[Row]:
+def _onset_rows(onsets: Onsets | None) -> list[TableRow]:
     """Return a row for each measure of the onset."""
     if onsets is None:
         return []
@@ -219,7 +219,7 @@ def _onset_rows(onsets: Onsets | None) -> list[Row]:
     ]
 
 
-def _depth_row(name: str, depths: Depths, name_heading: str = "") -> Row:
+def _depth_row(name: str, depths: Depths, name_heading: str = "") -> TableRow:
     return {
         name_heading: name,
         "Triples": depths.triples,
@@ -231,7 +231,7 @@ def _depth_row(name: str, depths: Depths, name_heading: str = "") -> Row:
     }
 
 
-def _reading_row(name: str, peaks: PeakSummary) -> Row:
+def _reading_row(name: str, peaks: PeakSummary) -> TableRow:
     return {
         "Reading": name,
         "Triples": peaks.triples,

@@ -13,6 +13,7 @@ from mi_emotions.report.sae_quality import quality_table
 
 
 def blocks(result: TrainedSae) -> list[Block]:
+    """Return the blocks of the SAE's section in a report."""
     numbers = result.numbers
     return [
         f"A top-k SAE at layer {numbers.layer}, with {numbers.width:,} latents and k = {numbers.k}, trained on "
@@ -22,12 +23,13 @@ def blocks(result: TrainedSae) -> list[Block]:
             "loss",
             "Reconstruction loss by epoch, where 1 is what predicting the mean would give. The checkpoint kept is the "
             "best on validation topics.",
-            partial(_loss, result),
+            partial(_loss_curves, result),
         ),
     ]
 
 
 def summary(numbers: SaeNumbers, model: ModelId) -> Summary:
+    """Return this model's row for a comparison of models."""
     row = {
         "Layer": drawing.depth(numbers.layer, model.n_layers),
         "Training tokens": f"{numbers.train_tokens:,}",
@@ -38,9 +40,11 @@ def summary(numbers: SaeNumbers, model: ModelId) -> Summary:
     return {"SAE quality on test topics.": [row]}
 
 
-def _loss(result: TrainedSae) -> Figure:
+def _loss_curves(result: TrainedSae) -> Figure:
+    """Plot the training and validation loss by epoch, with a star at the epoch that was kept."""
     figure, (ax,) = drawing.panels(size=(5.6, 3.2))
-    losses, best = result.losses, result.losses.iloc[result.numbers.best_epoch - 1]
+    losses = result.losses
+    best = losses.iloc[result.numbers.best_epoch - 1]
     ax.plot(losses["epoch"], losses["train"], "--", color=RED, label="training topics")
     ax.plot(losses["epoch"], losses["validation"], color=BLUE, label="validation topics")
     ax.plot(best["epoch"], best["validation"], "*", color="black", ms=11, label=f"kept: epoch {best['epoch']:.0f}")

@@ -1,7 +1,7 @@
 """A trained SAE, with its losses and its card."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -12,8 +12,13 @@ from mi_emotions.models.directions import Direction
 from mi_emotions.sae.dictionary import Dictionary, load_sae
 from mi_emotions.sae.quality import Quality
 
+if TYPE_CHECKING:
+    from sae_lens import SAE
+
 
 class SaeNumbers(Quality, Numbers):
+    """The SAE's quality on test topics, with its shape and how its training went. Epochs count from 1."""
+
     in_sample: bool
     layer: int
     width: int
@@ -25,24 +30,25 @@ class SaeNumbers(Quality, Numbers):
 
 
 class TrainedSae(Result[SaeNumbers]):
-    """What `train_sae` returns."""
+    """A trained SAE with its losses and its quality, as `train_sae` returns it."""
 
     losses: pd.DataFrame
+    """Each epoch's training loss, validation loss and share of dead latents."""
     latents: pd.DataFrame
     """Each latent's share of training tokens, and its largest activation on them."""
     dictionary: Dictionary
 
     def __post_init__(self) -> None:
-        """The peaks are stored in `latents`, and the dictionary reads and steers by them."""
+        """Give the dictionary the peaks that are stored in `latents`, since it reads and steers by them."""
         object.__setattr__(self, "dictionary", self.dictionary.with_peaks(self.latents))
 
     @property
-    def sae(self) -> Any:
+    def sae(self) -> "SAE[Any]":
         """The `sae_lens.SAE`."""
         return self.dictionary.sae
 
     def feature(self, index: int) -> Direction:
-        """Strength 1 adds the feature at its largest activation."""
+        """Return the direction whose strength 1 adds the feature at its largest activation."""
         return self.dictionary.feature(index, self.dictionary.peak(index))
 
     def other_files(self) -> dict[str, bytes]:

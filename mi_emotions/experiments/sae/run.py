@@ -20,7 +20,7 @@ from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.settings import middle_layer, with_keywords
 from mi_emotions.framework.study import Study
 from mi_emotions.identity import identity
-from mi_emotions.materials.stories import get_stories, write_stories
+from mi_emotions.materials.stories import StorySet, get_stories, write_stories
 from mi_emotions.materials.story_tokens import StoryTokens
 from mi_emotions.methods.splits import topic_parts
 from mi_emotions.models.chat import Prompt
@@ -57,52 +57,72 @@ def train_sae(
 
 
 def run(job: Job[SaeSettings]) -> TrainedSae:
-    model, study, store, settings = job.model, job.study, job.store, job.settings
-    layer, d_sae = middle_layer(settings.layer, model.n_layers), settings.width or 2 * model.d_model
+    """Capture the tokens, train on those of the training topics and of any extra text, and grade on the test topics."""
+    model = job.model
+    settings = job.settings
+    layer = middle_layer(settings.layer, model.n_layers)
+    d_sae = 2 * model.d_model if settings.width is None else settings.width
     if settings.k > d_sae:
         raise InputError(f"k is {settings.k}, more than the SAE's {d_sae} latents.")
     for _ in _extra_prompts(job, set()):  # refuse a bad file before any work
         pass
 
     corpus = get_stories(job)
-    stories = StoryTokens(model, corpus, layer, store)
-    held_out = {
-        story.text for story, train in zip(corpus.stories, corpus.split.mask("train"), strict=True) if not train
-    }
-    written = (text_prompt(model, story.text) for story in _extra_stories(model, study, store))
-    extra = capture_tokens(model, chain(written, _extra_prompts(job, held_out)), layer, store, "Reading extra text")
-    train_on = Tokens(stories.parts["train"].shards + extra.shards)
+    story_tokens = StoryTokens(model, corpus, layer, job.store)
+    extra_tokens = _extra_tokens(job, corpus, layer)
+    train_on = Tokens(story_tokens.parts["train"].shards + extra_tokens.shards)
     moments = Moments.of(train_on)
 
-    shared = settings.model_dump(include={"k", "rate", "epochs", "patience", "batch", "rescale_outliers"})
-    recipe = training.Recipe(d_sae=d_sae, seed=study.seed, **shared)
-    train = partial(training.train, train_on, stories.parts["validation"], moments, recipe, device=model.device)
-    checkpoint = store.path("cache", "checkpoints", f"{identity(train)}.safetensors")
-    with store.lock(checkpoint.name):
-        trained = train(checkpoint)
+    trained = _train_or_resume(job, d_sae, train_on, story_tokens.parts["validation"], moments)
     dictionary = Dictionary.from_weights(trained.weights, settings.k, model.id, layer)
 
-    losses = pd.DataFrame(trained.history.numpy(), columns=["train", "validation", "dead"])
-    losses.insert(0, "epoch", range(1, len(losses) + 1))
+    losses = _loss_table(trained.history)
     latents = _latent_table(dictionary, train_on, moments.count)
-    card = stories.grade(dictionary, moments)
+    quality = story_tokens.grade(dictionary, moments)
     numbers = SaeNumbers(
-        **dict(card),
+        **dict(quality),
         in_sample=corpus.split.in_sample,
         layer=layer,
         width=d_sae,
         k=settings.k,
         train_tokens=moments.count,
         dead_in_training=float(np.mean(latents["density"].to_numpy() == 0)),
-        best_epoch=int(trained.history[:, 1].argmin()) + 1,
+        best_epoch=trained.history.best_epoch + 1,
         rescaled_dimensions=trained.rescaled,
     )
-    verdicts = {"quality": quality_verdict(card, corpus.split.in_sample)}
+    verdicts = {"quality": quality_verdict(quality, corpus.split.in_sample)}
     return TrainedSae(job.record(numbers, verdicts, corpus.notes), losses, latents, dictionary)
 
 
+def _train_or_resume(
+    job: Job[SaeSettings], d_sae: int, train_on: Tokens, validate_on: Tokens, moments: Moments
+) -> training.Trained:
+    """Train the SAE, with a checkpoint in the store that is named by all that the training depends on."""
+    hyperparameters = job.settings.model_dump(include={"k", "rate", "epochs", "patience", "batch", "rescale_outliers"})
+    recipe = training.Recipe(d_sae=d_sae, seed=job.study.seed, **hyperparameters)
+    train = partial(training.train, train_on, validate_on, moments, recipe, device=job.model.device)
+    checkpoint = job.store.path("cache", "checkpoints", f"{identity(train)}.safetensors")
+    with job.store.lock(checkpoint.name):
+        return train(checkpoint)
+
+
+def _extra_tokens(job: Job[SaeSettings], corpus: StorySet, layer: int) -> Tokens:
+    """Capture the tokens of the extra stories, and of any extra text that is not itself a held-out story."""
+    is_training = corpus.split.mask("train")
+    held_out = {
+        story.text for story, is_trained_on in zip(corpus.stories, is_training, strict=True) if not is_trained_on
+    }
+    stories = _extra_stories(job.model, job.study, job.store)
+    story_prompts = (text_prompt(job.model, story.text) for story in stories)
+    prompts = chain(story_prompts, _extra_prompts(job, held_out))
+    return capture_tokens(job.model, prompts, layer, job.store, "Reading extra text")
+
+
 def _extra_prompts(job: Job[SaeSettings], held_out: set[str]) -> Iterator[Prompt]:
-    for row in inputs.iter_texts(job.settings.extra_text, (), job.study.columns) if job.settings.extra_text else ():
+    """Yield a prompt for each text in `extra_text`, apart from those that are empty or `held_out`."""
+    if not job.settings.extra_text:
+        return
+    for row in inputs.iter_texts(job.settings.extra_text, (), job.study.columns):
         if row.text and row.text not in held_out:
             with blaming(row.place):
                 prompt = text_prompt(job.model, row.text)
@@ -110,22 +130,39 @@ def _extra_prompts(job: Job[SaeSettings], held_out: set[str]) -> Iterator[Prompt
 
 
 def _extra_stories(model: Model, study: Study, store: Store) -> list[Story]:
-    """On training topics only, so that the test topics stay unseen. Naming the emotion does no harm here."""
-    if not SAE.of(study).extra_stories:
+    """Have the model write more stories, on training topics only, so that the test topics stay unseen.
+
+    A story that names its emotion is kept, since that does no harm here.
+    """
+    n_stories = SAE.of(study).extra_stories
+    if not n_stories:
         return []
     topics = [topic for topic, part in topic_parts(list(builtin.TOPICS)).items() if part == "train"]
-    wanted = [
-        Story(name, "", topic)
-        for topic, name in islice(cycle(product(topics, study.emotion_names())), SAE.of(study).extra_stories)
-    ]
-    return write_stories(
-        model, wanted, study.generated.model_copy(update={"reject_named": False}), study.seed + 1, store
+    subjects = cycle(product(topics, study.emotion_names()))
+    wanted = [Story(emotion, "", topic) for topic, emotion in islice(subjects, n_stories)]
+    writing_settings = study.generated.model_copy(update={"reject_named": False})
+    return write_stories(model, wanted, writing_settings, study.seed + 1, store)
+
+
+def _loss_table(history: training.History) -> pd.DataFrame:
+    """Return a row for each epoch, counted from 1."""
+    return pd.DataFrame(
+        {
+            "epoch": range(1, len(history) + 1),
+            "train": history.training_loss.numpy(),
+            "validation": history.validation_loss.numpy(),
+            "dead": history.dead_share.numpy(),
+        }
     )
 
 
-def _latent_table(dictionary: Dictionary, corpus: Tokens, count: int) -> pd.DataFrame:
-    fired, peak = torch.zeros(2, dictionary.d_sae)
-    for h in filter(len, corpus):
-        latents = dictionary.encode(h)
-        fired, peak = fired + (latents > 0).sum(0), peak.maximum(latents.amax(0))
-    return pd.DataFrame({"feature": range(dictionary.d_sae), "density": (fired / count).numpy(), "peak": peak.numpy()})
+def _latent_table(dictionary: Dictionary, tokens: Tokens, n_tokens: int) -> pd.DataFrame:
+    """Return a row for each latent, with the share of the tokens on which it fires and its largest activation."""
+    n_firings = torch.zeros(dictionary.d_sae)
+    peaks = torch.zeros(dictionary.d_sae)
+    for activations in filter(len, tokens):
+        latents = dictionary.encode(activations)
+        n_firings = n_firings + (latents > 0).sum(0)
+        peaks = peaks.maximum(latents.amax(0))
+    density = n_firings / n_tokens
+    return pd.DataFrame({"feature": range(dictionary.d_sae), "density": density.numpy(), "peak": peaks.numpy()})
