@@ -22,7 +22,7 @@ from benchmarks import timing
 from mi_emotions import progress
 from mi_emotions.data import builtin
 from mi_emotions.experiments.sae.run import StoryTokens
-from mi_emotions.framework.settings import middle_layer
+from mi_emotions.framework.settings import study_layer_of
 from mi_emotions.materials.stories import story_set
 from mi_emotions.sae import training
 from mi_emotions.sae.tokens import Moments
@@ -49,7 +49,7 @@ class Task:
     def __init__(self, model):
         self.store, self.device, self.width = me.Store(), model.device, 2 * model.d_model
         corpus = story_set(builtin.stories(), list(builtin.TOPICS))
-        self.parts = StoryTokens(model, corpus, middle_layer(None, model.n_layers), self.store).parts
+        self.parts = StoryTokens(model, corpus, study_layer_of(None, model.n_layers), self.store).parts
         self.moments = Moments.of(self.parts["train"])
         scale = training.Scaler(self.moments, True)
         self.x, self.held_out = (scale(torch.cat([*self.parts[at]])).to(self.device) for at in ("train", "validation"))

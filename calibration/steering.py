@@ -114,12 +114,17 @@ def stories(seed, count=12, r=0.9, **planted):
 
 def effect(seed, **planted):
     """Two-sided, as `me.effect` and `behaviour` are by default, on the 24 items that `behaviour` has."""
-    writer, push = Writer(seed, 24, **planted), Intervention("valence", axes_at(13).valence, {}, REQUESTS["valence"])
+    writer, intervention = (
+        Writer(seed, 24, **planted),
+        Intervention("valence", axes_at(13).valence, {}, REQUESTS["valence"]),
+    )
     tuning, reported = effects.split(writer.prompts)
-    ranges = effects.fluent_ranges(writer, [push], tuning, [1, 2, 4, 8])[1]
+    ranges = effects.fluent_ranges(writer, [intervention], tuning, [1, 2, 4, 8])[1]
     table, ranges = effects.dose_response(writer, ranges, reported)
     table["outcome"] = Reader().score("valence", table["text"])
-    return Draw({"effect": effects.verdict("", effects.follow(table, "outcome", *ranges[push].ends, 0.01))})
+    return Draw(
+        {"effect": effects.verdict("", effects.measure_response(table, "outcome", *ranges[intervention].ends, 0.01))}
+    )
 
 
 def predicts(seed, pleasant=0.0, other=0.0, noise=0.3):

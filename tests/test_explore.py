@@ -140,7 +140,7 @@ def test_it_answers_only_its_own_page_on_loopback(ask, session):
     assert {get(url).status_code for url in ("/", "/other/", "/key/server.py", "/key/../pyproject.toml")} == {404}
     assert get("/key/", headers={"Host": "rebound.example"}).status_code == 400
     assert post("/key/about", json={}, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
-    assert post("/key/about", data="{}").status_code == 403 and post("/key/_pushes", json={}).status_code == 404
+    assert post("/key/about", data="{}").status_code == 403 and post("/key/_steering_mix", json={}).status_code == 404
     server, address = listen(Actions(session), 0)
     with server:
         assert server.socket.getsockname()[0] == "127.0.0.1" and len(address.split("/")[3]) >= 16

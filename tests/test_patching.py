@@ -57,7 +57,7 @@ def test_with_equal_lengths_all_positions_recover_the_whole_gap_at_each_layer(ea
 
 def test_a_prompt_patched_with_itself_gives_zero(each_model):
     ids = each_model.chat.prompt(CLEAN[0]).ids
-    scores = each_model.run(
+    scores = each_model.score_branches(
         [[Branch(ids), *(Branch(ids, HookSite(layer), 2, donor=ids) for layer in range(4))]], difference
     )
     assert_close(scores[1:], scores[:1].expand(4), **CLOSE)
@@ -101,7 +101,9 @@ def test_a_long_prompt_is_not_run_again_for_each_layer():
 
 def test_a_packed_push_equals_steering(each_model):
     push, ids = direction(each_model), each_model.chat.prompt(CLEAN[0]).ids
-    packed = each_model.run([[Branch(ids, HookSite(2), len(ids) - 1, push=3 * push.scale * push.vector)]], difference)
+    packed = each_model.score_branches(
+        [[Branch(ids, HookSite(2), len(ids) - 1, push=3 * push.scale * push.vector)]], difference
+    )
     with each_model.steer(push, 3):
         assert_close(each_model.score(CLEAN[0], difference), packed, **CLOSE)
 

@@ -20,7 +20,7 @@ from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.models.generation import Request, generate_tokens
 from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.sae.topk import largest
-from mi_emotions.tasks.chatting import Thread
+from mi_emotions.tasks.chatting import ConversationCache
 
 TEXTS = ["Hi.", "The letter about the job finally came this morning.", "Nobody came."]
 WATCHED = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import mi_emotions.cli as c; c.main()"
@@ -110,7 +110,7 @@ def test_a_long_reply_from_a_growing_cache_equals_running_the_whole_text(each_mo
 
 def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_gives(session, bench):
     talk = messages_of(chat([f"{text} " * 4 for text in TEXTS * 3]))
-    thread = Thread()
+    thread = ConversationCache()
     columns = session.columns()
     rows = []
     counter = bench.model().packed.blocks[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
@@ -118,7 +118,7 @@ def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_giv
         for messages in (talk[:-1], talk, [*talk[:3], talk[5]]):
             rows.clear()
             found, cost = session.turns(messages, columns, thread), sum(rows)
-            expected = session.turns(messages, columns, Thread())
+            expected = session.turns(messages, columns, ConversationCache())
             assert [turn.tokens for turn in found] == [turn.tokens for turn in expected]
             for one, other in zip(found, expected, strict=True):
                 assert_close((one.values, one.reading.probes), (other.values, other.reading.probes), atol=1e-3, rtol=0)

@@ -158,7 +158,7 @@ def test_each_axis_steers_as_it_was_tested_in_every_command(layers, run, page):
     for label, layer in layers.items():
         expected = 2 * plane.axes_at(layer).axis(label)
         direction, said = exported(run, f"--{label}", 2)
-        ((on_page, amount),) = bench.pushes(**{label: 2})
+        ((on_page, amount),) = bench.steering_mix(**{label: 2})
         assert_close([direction.step, amount * on_page.step], [expected.step] * 2)
         generated = run("generate", "Hi.", f"--{label}", 2, "--max-tokens", 1, "--unchecked")
         sentence = f"{label.capitalize()} steers at layer {layer}, as tested in {RESULTS}/steering"

@@ -18,7 +18,7 @@ from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.tasks import outputs
 
 if TYPE_CHECKING:
-    from mi_emotions.tasks.workbench import Pushes
+    from mi_emotions.tasks.workbench import SteeringMix
 
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
 LayerOption = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
@@ -127,11 +127,11 @@ def generate(
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
-        pushes = bench.pushes(valence, arousal, emotion, feature, strength)
-        for direction, _ in pushes:
+        mix = bench.steering_mix(valence, arousal, emotion, feature, strength)
+        for direction, _ in mix:
             bench.say_whether_tested(direction, way, where)
-        steerings = [pushes]
-        if compare and pushes:
+        steerings = [mix]
+        if compare and mix:
             steerings.insert(0, [])
         for steering in steerings:
             pieces = bench.stream(text_or_chat, steering, max_tokens, temperature, way=way, where=where)
@@ -141,11 +141,11 @@ def generate(
             print()
 
 
-def _title(pushes: "Pushes") -> str:
+def _title(mix: "SteeringMix") -> str:
     """Return the heading of a reply, which names each steering direction with its strength and layer."""
-    if not pushes:
+    if not mix:
         return "unsteered"
-    return ", ".join(f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in pushes)
+    return ", ".join(f"{direction.name} {amount:+g} at layer {direction.layer}" for direction, amount in mix)
 
 
 @command(*AXES_OPTIONS, "features.sae")
@@ -170,10 +170,10 @@ def export(
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
-        pushes = bench.pushes(valence, arousal, emotion, feature, strength)
-        for direction, _ in pushes:
+        mix = bench.steering_mix(valence, arousal, emotion, feature, strength)
+        for direction, _ in mix:
             bench.say_whether_tested(direction)
-        directions = [amount * direction for direction, amount in pushes]
+        directions = [amount * direction for direction, amount in mix]
         write(bench.model(), directions, file)
     written = ", ".join(f"{direction.name} at layer {direction.layer}" for direction in directions)
     print(f"Wrote {written} to {file}")

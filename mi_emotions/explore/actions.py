@@ -1,6 +1,6 @@
 """What the page can ask for. Each action takes a tab's view, and yields the events to send back.
 
-A part is the axes, the probes or the SAE's features. A push is a steering direction with its strength.
+A part is the axes, the probes or the SAE's features. A steering mix is some directions, each with its strength.
 """
 
 import base64
@@ -20,10 +20,10 @@ from mi_emotions.errors import InputError
 from mi_emotions.explore.view import Steer, TabState, as_command, as_python
 from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
-from mi_emotions.tasks.chatting import ChatSession, Thread, Turn
+from mi_emotions.tasks.chatting import ChatSession, ConversationCache, Turn
 from mi_emotions.tasks.exporting import export
 from mi_emotions.tasks.reading import TextRater
-from mi_emotions.tasks.workbench import Pushes
+from mi_emotions.tasks.workbench import SteeringMix
 
 if TYPE_CHECKING:
     from mi_emotions.methods.axes import Axes
@@ -52,7 +52,7 @@ class Actions:
         self.session = session
         self.bench = session.bench
         self.options = options
-        self._threads: OrderedDict[str, Thread] = OrderedDict()
+        self._caches: OrderedDict[str, ConversationCache] = OrderedDict()
 
     def about(self, view: TabState) -> Events:
         """Describe the model and the parts that are at hand, and name those that are missing."""
@@ -117,18 +117,18 @@ class Actions:
 
     def reply(self, view: TabState) -> Events:
         """Stream the reply, and an unsteered one to compare if asked: first their titles, then an event a token."""
-        pushes = self._pushes(view.steer)
+        mix = self._steering_mix(view.steer)
         columns = self._columns(view)
         messages = view.conversation
-        steerings = [pushes]
-        if view.compare and pushes:
+        steerings = [mix]
+        if view.compare and mix:
             steerings.insert(0, [])
         yield {
             "names": columns.titles,
             "titles": [_title(steering) for steering in steerings],
         }
         for step in self.session.replies(
-            messages, steerings, columns, self._thread(view).kv_cache, view.max_tokens, view.temperature, view.seed
+            messages, steerings, columns, self._cache(view).kv_cache, view.max_tokens, view.temperature, view.seed
         ):
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
@@ -139,12 +139,12 @@ class Actions:
         yield {}
         columns = self._columns(view)
         messages = view.conversation
-        turns = [_describe_turn(turn) for turn in self.session.turns(messages, columns, self._thread(view))]
+        turns = [_describe_turn(turn) for turn in self.session.turns(messages, columns, self._cache(view))]
         yield {"names": columns.titles, "turns": turns}
 
     def prepare(self, view: TabState) -> Events:
         """Prefill the tab's KV cache with the conversation so far, so that the next reply starts sooner."""
-        self.session.prepare(view.conversation, self._thread(view).kv_cache)
+        self.session.prepare(view.conversation, self._cache(view).kv_cache)
         yield {}
 
     def open(self, view: TabState) -> Events:
@@ -163,13 +163,13 @@ class Actions:
 
     def direction(self, view: TabState) -> Events:
         """Give the current steering as a file in Base64, in the format that the ending of `view.name` names."""
-        pushes = self._pushes(view.steer)
-        if not pushes:
+        mix = self._steering_mix(view.steer)
+        if not mix:
             raise InputError("Nothing is being steered, so there is no direction to save.")
         with tempfile.TemporaryDirectory() as scratch:
             ending = Path(view.name).suffix[: len(".safetensors")]
             path = Path(scratch, f"direction{ending}")
-            export(self.bench.model(), [amount * direction for direction, amount in pushes], path)
+            export(self.bench.model(), [amount * direction for direction, amount in mix], path)
             data = path.read_bytes()
         yield {"data": base64.b64encode(data).decode()}
 
@@ -177,7 +177,7 @@ class Actions:
         """Give a shell command and a Python script that each repeat the reply to the user's last message."""
         if not view.asked:
             raise InputError("There is no message to repeat yet.")
-        layers = sorted({direction.layer for direction, _ in self._pushes(view.steer)})
+        layers = sorted({direction.layer for direction, _ in self._steering_mix(view.steer)})
         loading = self.bench.study.model_dump(include={"model", "device", "dtype", "revision"}, exclude_defaults=True)
         yield {
             "command": as_command(view, self.options, self.bench.layer),
@@ -188,7 +188,7 @@ class Actions:
         if part not in self.session.at_hand:
             raise InputError(f"The {part} are not stored yet: compute them first.")
 
-    def _pushes(self, steer: Steer) -> Pushes:
+    def _steering_mix(self, steer: Steer) -> SteeringMix:
         """Return the directions whose strength is not zero. Steering that needs a missing part is refused."""
         uses_probe = bool(steer.emotion) and not self.bench.is_of_the_axes(str(steer.emotion))
         if steer.valence or steer.arousal or (steer.emotion and not uses_probe):
@@ -197,8 +197,8 @@ class Actions:
             self._require("probes")
         if steer.feature is not None:
             self._require("features")
-        pushes = self.bench.pushes(**steer.model_dump())
-        return [(direction, amount) for direction, amount in pushes if amount]
+        mix = self.bench.steering_mix(**steer.model_dump())
+        return [(direction, amount) for direction, amount in mix if amount]
 
     def _slider_directions(self, view: TabState) -> dict[str, "Direction"]:
         """Return the direction of each slider that has one. That of `strength` is the emotion, or else the feature."""
@@ -207,9 +207,9 @@ class Actions:
         unit_steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
         directions: dict[str, Direction] = {}
         for name, steer in unit_steers.items():
-            pushes = self._pushes(steer)
-            if pushes:
-                direction, _ = pushes[0]
+            mix = self._steering_mix(steer)
+            if mix:
+                direction, _ = mix[0]
                 directions[name] = direction
         return directions
 
@@ -219,18 +219,18 @@ class Actions:
             self._require("features")
         return self.session.columns(view.coloured_feature)
 
-    def _thread(self, view: TabState) -> Thread:
+    def _cache(self, view: TabState) -> ConversationCache:
         """Return what is cached of the tab's conversation. Past `MAX_TABS`, the least recently used is dropped."""
-        self._threads[view.tab] = self._threads.pop(view.tab, Thread())
-        if len(self._threads) > MAX_TABS:
-            self._threads.popitem(last=False)
-        return self._threads[view.tab]
+        self._caches[view.tab] = self._caches.pop(view.tab, ConversationCache())
+        if len(self._caches) > MAX_TABS:
+            self._caches.popitem(last=False)
+        return self._caches[view.tab]
 
 
-def _title(pushes: Pushes) -> str:
-    if not pushes:
+def _title(mix: SteeringMix) -> str:
+    if not mix:
         return "unsteered"
-    return "steered by " + ", ".join(f"{direction.name} {amount:+g}" for direction, amount in pushes)
+    return "steered by " + ", ".join(f"{direction.name} {amount:+g}" for direction, amount in mix)
 
 
 def _describe_turn(turn: Turn) -> dict[str, Any]:

@@ -205,7 +205,7 @@ class Job(Generic[S]):
 
     def _carried(self, what: str, owner: ModelId) -> list[str]:
         """Return the note that `what` was carried over from other weights, or no note if it was made on these."""
-        model_id = self.subject.id.taking(owner)
+        model_id = self.subject.id.carrying_from(owner)
         return [carried(what, model_id)] if model_id.carried_from else []
 
 
@@ -227,7 +227,7 @@ def start_job(
     loaded = load_for(model, study)
     require_layers(experiment, study, loaded.n_layers, loaded.name)
     if experiment.precise:
-        loaded = loaded.precise()
+        loaded = loaded.in_float32()
 
     # A researcher's own experiment may edit weights, so they count as frozen only while its job is set up.
     weights_context = frozen_weights() if experiment.is_built_in else nullcontext()

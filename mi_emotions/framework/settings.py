@@ -154,7 +154,7 @@ Location = Annotated[str, _PATH]
 AnyLocation = Annotated[str | None, _PATH]
 
 
-def middle_layer(chosen: int | None, n_layers: int) -> int:
+def study_layer_of(chosen: int | None, n_layers: int) -> int:
     """Return the chosen layer. The default is the circumplex study's, or the middle one of a model that lacks it."""
     if chosen is not None:
         return chosen

@@ -146,7 +146,7 @@ def is_fluent(rows: pd.DataFrame, baseline: pd.DataFrame) -> bool:
 
 
 def fluent_ranges(
-    trial_runner: TrialRunner, pushes: Sequence[Intervention], seeds: Sequence[int], strengths: Iterable[float]
+    trial_runner: TrialRunner, interventions: Sequence[Intervention], seeds: Sequence[int], strengths: Iterable[float]
 ) -> tuple[pd.DataFrame, dict[Intervention, Range]]:
     """Raise each intervention's strength on each side of 0 until the replies are no longer fluent.
 
@@ -154,17 +154,17 @@ def fluent_ranges(
     strength stayed fluent, and `direction` is the intervention's layer.
     """
     trials: list[Trial] = []
-    for push in pushes:
-        trials += _tuning_trials(trial_runner, push, 0, seeds)
+    for intervention in interventions:
+        trials += _tuning_trials(trial_runner, intervention, 0, seeds)
     baseline = trial_runner.run(trials, "Running the tuning prompts").assign(fluent=True)
 
     tables = [baseline]
-    fluent_at: dict[Intervention, dict[float, bool]] = {push: {} for push in pushes}
-    rising_sides = [(push, sign) for push in pushes for sign in (-1, 1)]
+    fluent_at: dict[Intervention, dict[float, bool]] = {intervention: {} for intervention in interventions}
+    rising_sides = [(intervention, sign) for intervention in interventions for sign in (-1, 1)]
     for size in sorted(set(strengths)):
         trials = []
-        for push, sign in rising_sides:
-            trials += _tuning_trials(trial_runner, push, sign * size, seeds)
+        for intervention, sign in rising_sides:
+            trials += _tuning_trials(trial_runner, intervention, sign * size, seeds)
         table = trial_runner.run(trials, f"Trying ±{size:g} on the tuning prompts")
 
         # Each side has one block of rows, with a row for each seed.
@@ -173,28 +173,30 @@ def fluent_ranges(
         tables.append(table.assign(fluent=np.repeat(fluent, len(seeds))))
 
         still_rising = []
-        for (push, sign), stayed_fluent in zip(rising_sides, fluent, strict=True):
-            fluent_at[push][float(sign * size)] = stayed_fluent
+        for (intervention, sign), stayed_fluent in zip(rising_sides, fluent, strict=True):
+            fluent_at[intervention][float(sign * size)] = stayed_fluent
             if stayed_fluent:
-                still_rising.append((push, sign))
+                still_rising.append((intervention, sign))
         rising_sides = still_rising
         if not rising_sides:
             break
 
     ranges = {}
-    for push in pushes:
-        tried = sorted(fluent_at[push])
-        usable = [strength for strength in tried if fluent_at[push][strength]]
-        ranges[push] = Range(usable, tried)
+    for intervention in interventions:
+        tried = sorted(fluent_at[intervention])
+        usable = [strength for strength in tried if fluent_at[intervention][strength]]
+        ranges[intervention] = Range(usable, tried)
     return pd.concat(tables, ignore_index=True), ranges
 
 
-def _tuning_trials(trial_runner: TrialRunner, push: Intervention, strength: float, seeds: Sequence[int]) -> list[Trial]:
+def _tuning_trials(
+    trial_runner: TrialRunner, intervention: Intervention, strength: float, seeds: Sequence[int]
+) -> list[Trial]:
     """Return a trial for each seed at one strength. Strength 0 is the baseline."""
     condition = "steer" if strength else "baseline"
-    edits = trial_runner.edits(push, strength) if strength else ()
-    layer = f"layer {push.direction.layer}"
-    return [Trial(push.name, condition, strength, seed, edits, direction=layer) for seed in seeds]
+    edits = trial_runner.edits(intervention, strength) if strength else ()
+    layer = f"layer {intervention.direction.layer}"
+    return [Trial(intervention.name, condition, strength, seed, edits, direction=layer) for seed in seeds]
 
 
 def dose_response(
@@ -210,19 +212,20 @@ def dose_response(
     fluent on these prompts. No outcome is known yet, so that cannot favour an effect.
     """
     trials: list[Trial] = []
-    for push, strengths in ranges.items():
-        trials += _main_trials(trial_runner, push, strengths.tried, seeds)
+    for intervention, strengths in ranges.items():
+        trials += _main_trials(trial_runner, intervention, strengths.tried, seeds)
     table = trial_runner.run(trials, "Running the steered prompts")
     main_replies = trial_runner.replies
 
     if narrow:
         ranges = {
-            push: _narrowed(strengths, table.loc[table["axis"] == push.name]) for push, strengths in ranges.items()
+            intervention: _narrowed(strengths, table.loc[table["axis"] == intervention.name])
+            for intervention, strengths in ranges.items()
         }
 
     control_trials: list[Trial] = []
-    for push, strengths in ranges.items():
-        control_trials += _control_trials(trial_runner, push, strengths.ends, seeds[:CONTROL_PROMPTS], controls)
+    for intervention, strengths in ranges.items():
+        control_trials += _control_trials(trial_runner, intervention, strengths.ends, seeds[:CONTROL_PROMPTS], controls)
     if control_trials:
         control_table = trial_runner.run(control_trials, "Running the control directions")
         table = pd.concat([table, control_table], ignore_index=True)
@@ -240,35 +243,37 @@ class _Condition(NamedTuple):
 
 
 def _main_trials(
-    trial_runner: TrialRunner, push: Intervention, strengths: Sequence[float], seeds: Sequence[int]
+    trial_runner: TrialRunner, intervention: Intervention, strengths: Sequence[float], seeds: Sequence[int]
 ) -> list[Trial]:
     """Return each seed's trials: the baseline, steering at each strength, ablation, and asking for each end."""
     conditions = [_Condition("baseline", 0)]
     for strength in strengths:
-        conditions.append(_Condition("steer", strength, trial_runner.edits(push, strength)))
-    if push.ablation:
-        conditions.append(_Condition("ablate", push.ablation, trial_runner.ablation(push)))
-    for sign, request in zip((-1, 1), push.ask, strict=False):
+        conditions.append(_Condition("steer", strength, trial_runner.edits(intervention, strength)))
+    if intervention.ablation:
+        conditions.append(_Condition("ablate", intervention.ablation, trial_runner.ablation(intervention)))
+    for sign, request in zip((-1, 1), intervention.ask, strict=False):
         conditions.append(_Condition("ask", sign, request=request))
     return [
-        Trial(push.name, condition.name, condition.strength, seed, condition.edits, request=condition.request)
+        Trial(intervention.name, condition.name, condition.strength, seed, condition.edits, request=condition.request)
         for seed in seeds
         for condition in conditions
     ]
 
 
 def _control_trials(
-    trial_runner: TrialRunner, push: Intervention, ends: tuple[float, float], seeds: Sequence[int], count: int
+    trial_runner: TrialRunner, intervention: Intervention, ends: tuple[float, float], seeds: Sequence[int], count: int
 ) -> list[Trial]:
     """Return a trial for each of `count` control directions, each end of the range that is not 0, and each seed."""
     trials = []
-    for control in trial_runner.controls(push, count):
+    for control in trial_runner.controls(intervention, count):
         for strength in ends:
             if strength == 0:
                 continue
             edits = trial_runner.edits(control, strength)
             for seed in seeds:
-                trials.append(Trial(push.name, "random", strength, seed, edits, direction=control.direction.name))
+                trials.append(
+                    Trial(intervention.name, "random", strength, seed, edits, direction=control.direction.name)
+                )
     return trials
 
 
@@ -317,7 +322,7 @@ def distinct(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[table["seed"].isin(by_seed.index[is_first_use])]
 
 
-def follow(
+def measure_response(
     table: pd.DataFrame, column: str, low: float, high: float, share_of_norm: float, sign: int = 0
 ) -> DoseResponse:
     """Measure how the outcome in `column` follows strength from `low` to `high`, in the rows of one intervention.
@@ -430,7 +435,7 @@ def _two_way_residuals(values: Float[np.ndarray, "seed strength"]) -> Float[np.n
     return values - values.mean(0) - values.mean(1, keepdims=True) + values.mean()
 
 
-def judged(verdict: Verdict, found: DoseResponse) -> Verdict:
+def with_requirements(verdict: Verdict, found: DoseResponse) -> Verdict:
     """Hold a verdict on outcomes to what every such verdict needs, and make it inconclusive if that is lacking.
 
     It needs enough prompts or seeds. To refute, it also needs an outcome that asking moves.

@@ -60,7 +60,7 @@ class Reader(ABC):
 
     def on(self, model: Any) -> Self:
         """The same, for another checkpoint of the same shape. A result that uses it says where it came from."""
-        return self._owned_by(id_of(model).taking(self.owner))
+        return self._owned_by(id_of(model).carrying_from(self.owner))
 
     def require_fits(self, model: Network) -> None:
         """Refuse a model that it was neither made for nor carried to."""

@@ -126,34 +126,34 @@ class TrialRunner:
         self.replies: list[Prompt] = []
         """The replies of the last run, each after its prompt."""
 
-    def edits(self, push: Intervention, strength: float) -> tuple[Edit, ...]:
+    def edits(self, intervention: Intervention, strength: float) -> tuple[Edit, ...]:
         """Return the edits that steer with this intervention at this strength."""
-        return self.model.steering_edits(push.direction, strength, **push.options)
+        return self.model.steering_edits(intervention.direction, strength, **intervention.options)
 
-    def ablation(self, push: Intervention) -> tuple[Edit, ...]:
+    def ablation(self, intervention: Intervention) -> tuple[Edit, ...]:
         """Return the edits that ablate this intervention's direction."""
-        return (self.model.ablation(push.direction, push.ablation),)
+        return (self.model.ablation(intervention.direction, intervention.ablation),)
 
-    def share_of_norm(self, push: Intervention) -> float:
+    def share_of_norm(self, intervention: Intervention) -> float:
         """Return the norm of the steering vector at strength 1, over the mean norm of the residual stream."""
-        direction = self.edits(push, 1)[0].direction
+        direction = self.edits(intervention, 1)[0].direction
         return direction.scale / self.model.reference_norm(direction.layer)
 
-    def controls(self, push: Intervention, count: int) -> list[Intervention]:
+    def controls(self, intervention: Intervention, count: int) -> list[Intervention]:
         """Return `count` copies of an intervention, each along a random direction of the same length.
 
         The directions are drawn with the covariance of ordinary tokens at that layer.
         """
-        activations = self.model.reference_activations[push.direction.layer]
+        activations = self.model.reference_activations[intervention.direction.layer]
         # The seed depends on the direction too, so that two directions have different controls.
-        seed = min(self.prompts) + int(1e6 * push.direction.vector.abs().max())
+        seed = min(self.prompts) + int(1e6 * intervention.direction.vector.abs().max())
         mixtures = torch.randn(count, len(activations), generator=torch.Generator().manual_seed(seed))
         vectors = torch.nn.functional.normalize(mixtures @ (activations - activations.mean(0)), dim=-1)
 
         controls = []
         for number, vector in enumerate(vectors, 1):
-            direction = replace(push.direction, name=f"random {number}", vector=vector)
-            controls.append(replace(push, direction=direction))
+            direction = replace(intervention.direction, name=f"random {number}", vector=vector)
+            controls.append(replace(intervention, direction=direction))
         return controls
 
     def run(self, trials: Sequence[Trial], label: str) -> pd.DataFrame:

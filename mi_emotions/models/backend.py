@@ -95,13 +95,13 @@ class Decoder(Protocol):
     """Runs a batch of replies forward, by one token for each call."""
 
     def __call__(
-        self, newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
+        self, newest: Int[Tensor, " row"], kept_rows: Int[Tensor, " row"] | None = None
     ) -> Float[Tensor, "row vocab"]:
         """Return the logits of each row's next token.
 
         Args:
             newest: Each row's newest token. In the first call, that is the last token of its prompt.
-            going_on: The indices, among the rows of the call before, of those that are left. The default is all.
+            kept_rows: The indices, among the rows of the call before, of those that are left. The default is all.
         """
         ...
 
@@ -138,12 +138,12 @@ class Backend(Protocol):
         prompts: Sequence[Ids],
         steps: int,
         changes: Changes,
-        firsts: Sequence[int] = (),
+        first_edited: Sequence[int] = (),
         kv_cache: KVCache | None = None,
     ) -> Decoder:
         """Return a decoder for up to `steps` tokens of a reply to each prompt.
 
-        `changes` apply to each prompt and its reply from that prompt's position in `firsts` on.
+        `changes` apply to each prompt and its reply from that prompt's position in `first_edited` on.
         """
         ...
 

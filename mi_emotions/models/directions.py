@@ -48,7 +48,7 @@ class Direction:
 
     def on(self, model: Any) -> "Direction":
         """Return the same direction, for another checkpoint of the same shape."""
-        return replace(self, model=id_of(model).taking(self.model))
+        return replace(self, model=id_of(model).carrying_from(self.model))
 
     @property
     def step(self) -> Float[Tensor, " d_model"]:

@@ -106,7 +106,7 @@ class BatchEdits:
         for edits, prompt in zip(rows, prompts, strict=True):
             placed_rows.append([_PlacedEdit(edit, edit.spans(prompt)) for edit in edits])
 
-        self.firsts = [_first_edited_position(placed_edits) for placed_edits in placed_rows]
+        self.first_edited = [_first_edited_position(placed_edits) for placed_edits in placed_rows]
         """Each row's first edited position. Before it nothing changes, so the rows can share their work."""
 
         layers = {edit.direction.layer for edits in rows for edit in edits}

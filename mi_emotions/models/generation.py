@@ -71,7 +71,7 @@ def start(
         for site in watched:
             changes[site] = partial(_change_and_watch, watched, site, steering.changes.get(site))
 
-    decode = backend.decoder([prompt.ids for prompt in prompts], steps, changes, steering.firsts, kv_cache)
+    decode = backend.decoder([prompt.ids for prompt in prompts], steps, changes, steering.first_edited, kv_cache)
     last_tokens = torch.tensor([prompt.ids[-1] for prompt in prompts])
     return decode, last_tokens
 
@@ -124,16 +124,16 @@ def stream_tokens(
         yield tokens.new_zeros(len(requests)).index_copy(0, live_rows, tokens)
         has_ended |= torch.isin(tokens, stop_ids)
 
-        going_on = None
+        kept_rows = None
         is_time_to_look = tokens.is_cpu or step % STEPS_BETWEEN_LOOKS == 0
         if is_time_to_look and has_ended.float().mean() >= ENDED_SHARE:
-            going_on = (~has_ended).nonzero()[:, 0]
-            live_rows = live_rows[going_on]
-            tokens = tokens[going_on]
-            has_ended = has_ended[going_on]
+            kept_rows = (~has_ended).nonzero()[:, 0]
+            live_rows = live_rows[kept_rows]
+            tokens = tokens[kept_rows]
+            has_ended = has_ended[kept_rows]
         if step == steps or len(live_rows) == 0:
             return
-        logits = decode(tokens, going_on)
+        logits = decode(tokens, kept_rows)
 
 
 def generate_tokens(

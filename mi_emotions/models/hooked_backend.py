@@ -188,7 +188,7 @@ class HookedBackend:
         prompts: Sequence[Ids],
         steps: int,
         changes: Changes,
-        firsts: Sequence[int] = (),
+        first_edited: Sequence[int] = (),
         kv_cache: KVCache | None = None,
     ) -> Decoder:
         """Return a decoder that uses the transformers model's own cache, or none if there is no such model.
@@ -260,10 +260,10 @@ def _keeping_every_row(step: Callable[[Tensor], Tensor], n_rows: int) -> Decoder
     """
     live_rows = torch.arange(n_rows)
 
-    def decode(newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None) -> Float[Tensor, "row vocab"]:
+    def decode(newest: Int[Tensor, " row"], kept_rows: Int[Tensor, " row"] | None = None) -> Float[Tensor, "row vocab"]:
         nonlocal live_rows
-        if going_on is not None:
-            live_rows = live_rows[going_on.cpu()]
+        if kept_rows is not None:
+            live_rows = live_rows[kept_rows.cpu()]
         tokens = torch.zeros(n_rows, dtype=torch.long).index_copy(0, live_rows, newest.cpu())
         return step(tokens)[live_rows]
 

@@ -87,7 +87,7 @@ class Model(Network):
         """Whether steering or a user's hook is in force, so that results must not be stored or reused."""
         return bool(self.edits) or self.is_hooked()
 
-    def precise(self) -> "Model":
+    def in_float32(self) -> "Model":
         """Return a float32 twin of this model, or else the model itself.
 
         There is a twin if `load` chose a lower precision by itself, there is room, and nothing was changed.
@@ -154,7 +154,7 @@ class Model(Network):
             # A backend changes only the tokens of the text, so let the text be all from the first edited position on.
             prompts = [
                 Prompt(prompt.ids, start=min(first, len(prompt.ids)), stop=len(prompt.ids))
-                for prompt, first in zip(prompts, steering.firsts, strict=True)
+                for prompt, first in zip(prompts, steering.first_edited, strict=True)
             ]
             changes = steering.changes
         if changes is None:
@@ -227,7 +227,7 @@ class Model(Network):
     @frozen_weights()
     def next_scores(self, requests: Sequence[Request], metric: Score) -> Float[Tensor, "request ..."]:
         """Return `metric` of the logits after each request's prompt, as `score` does, with each request's own edits."""
-        requests = self.ready(requests, max_new_tokens=1, temperature=0)
+        requests = self._prepared_requests(requests, max_new_tokens=1, temperature=0)
         metric = _as_metric(metric)
         longest = max(len(request.prompt.ids) for request in requests)
         scores = []
@@ -236,7 +236,7 @@ class Model(Network):
             scores.append(metric(decode(tokens)).cpu())
         return torch.cat(scores)
 
-    def run(self, groups: Sequence[Sequence[Branch]], metric: Score) -> Float[Tensor, "branch ..."]:
+    def score_branches(self, groups: Sequence[Sequence[Branch]], metric: Score) -> Float[Tensor, "branch ..."]:
         """Return `metric` of every branch, in order. The branches of a group have prompts in common."""
         return self._scoring_backend().score(groups, _as_metric(metric))
 
@@ -349,7 +349,7 @@ class Model(Network):
             where = tuple(where)  # pyright: ignore[reportAssignmentType]
         _require_steering_options(way, unit, where)
         edit = Edit(direction, strength, only_lowers=way == "cap", keeps_norm=way == "rotate", where=where)
-        self.fitting(edit)
+        self._checked_edit(edit)
         if layers is None:
             layers = [direction.layer]
 
@@ -378,11 +378,11 @@ class Model(Network):
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         """Return the edit that `ablate` makes with these arguments, for a request to carry."""
-        edit = self.fitting(Edit(direction, ablation=fraction))
+        edit = self._checked_edit(Edit(direction, ablation=fraction))
         ordinary_mean = self.reference_activations[direction.layer].mean(0)
         return replace(edit, centre=float(ordinary_mean @ direction.vector))
 
-    def fitting(self, edit: Edit) -> Edit:
+    def _checked_edit(self, edit: Edit) -> Edit:
         """Return the edit as it is, after checking that its direction fits this model and its amounts are finite."""
         direction = expect(edit.direction, Direction, "direction", "a Direction, such as axes.valence")
         self.require_own(direction.model, f"The direction {direction.name!r}")
@@ -492,7 +492,7 @@ class Model(Network):
 
         The requests take the edits of the blocks that are open now, and keep them wherever the steps are read.
         """
-        requests = self.ready(requests, max_new_tokens, temperature)
+        requests = self._prepared_requests(requests, max_new_tokens, temperature)
         steps = stream_tokens(self.backend, requests, max_new_tokens, temperature, watched, kv_cache)
         reply_texts = [ReplyText(self.chat, self.stops, max_new_tokens) for _ in requests]
         return decode_steps(steps, reply_texts)
@@ -505,7 +505,7 @@ class Model(Network):
 
         They are generated in batches that fit in memory. If there is a `label`, the progress is shown under it.
         """
-        requests = self.ready(requests, max_new_tokens, temperature)
+        requests = self._prepared_requests(requests, max_new_tokens, temperature)
         batch_size = self.batch_size(_max_prompt_length(requests) + max_new_tokens)
         backend = self.backend
         replies = []
@@ -513,7 +513,7 @@ class Model(Network):
             replies.extend(generate_tokens(backend, batch, max_new_tokens, temperature, self.stops))
         return replies
 
-    def ready(self, requests: Sequence[Request], max_new_tokens: int, temperature: float) -> list[Request]:
+    def _prepared_requests(self, requests: Sequence[Request], max_new_tokens: int, temperature: float) -> list[Request]:
         """Check the requests and the settings, and return the requests with the open blocks' edits before their own."""
         expect(max_new_tokens, Integral, "max_new_tokens", "a whole number")
         if max_new_tokens < 1 or not expect(temperature, Real, "temperature", "a number") >= 0:  # or NaN

@@ -69,7 +69,7 @@ class ModelId:
                 f"{what} was made for {owner}, and cannot be used on {self}.{CARRY if self.has_shape_of(owner) else ''}"
             )
 
-    def taking(self, owner: "ModelId") -> "ModelId":
+    def carrying_from(self, owner: "ModelId") -> "ModelId":
         """Return this identity, for something that is carried here from `owner`. It names where that was first made."""
         if not self.has_shape_of(owner):
             raise InputError(f"Nothing can be carried from {owner} to {self}: their widths and depths must be equal.")

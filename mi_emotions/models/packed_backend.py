@@ -278,7 +278,7 @@ class PackedBackend:
         prompts: Sequence[Ids],
         steps: int,
         changes: Changes,
-        firsts: Sequence[int] = (),
+        first_edited: Sequence[int] = (),
         kv_cache: KVCache | None = None,
     ) -> Decoder:
         """Return a decoder whose cache holds all but the last token of each prompt.
@@ -288,17 +288,17 @@ class PackedBackend:
         token.
         """
         n_prefilled = max(map(len, prompts)) - 1
-        if not firsts:
-            firsts = [len(ids) for ids in prompts]
+        if not first_edited:
+            first_edited = [len(ids) for ids in prompts]
         n_spare = min(steps, SPARE_SLOTS)
         n_slots = n_prefilled + n_spare
 
-        if kv_cache is not None and len(set(prompts)) == 1 and 0 < n_prefilled <= min(firsts):
+        if kv_cache is not None and len(set(prompts)) == 1 and 0 < n_prefilled <= min(first_edited):
             self.prefill(prompts[0][:-1], kv_cache)
             memory = dict(kv_cache.memory)
             _update_each(memory, lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), n_spare))
         else:
-            memory = self._prefill_batch([ids[:-1] for ids in prompts], n_prefilled, n_slots, changes, firsts)
+            memory = self._prefill_batch([ids[:-1] for ids in prompts], n_prefilled, n_slots, changes, first_edited)
 
         padding = torch.tensor([n_prefilled + 1 - len(ids) for ids in prompts], device=self.device)
         free_slots = count(n_prefilled)
@@ -306,12 +306,12 @@ class PackedBackend:
         cached_weights = weight_cache()
 
         def step(
-            newest: Int[Tensor, " row"], going_on: Int[Tensor, " row"] | None = None
+            newest: Int[Tensor, " row"], kept_rows: Int[Tensor, " row"] | None = None
         ) -> Float[Tensor, "row vocab"]:
             nonlocal n_slots, live_rows
-            if going_on is not None:
-                live_rows = live_rows[going_on.to(self.device)]
-                _update_each(memory, partial(_select, dim=0, indices=going_on))
+            if kept_rows is not None:
+                live_rows = live_rows[kept_rows.to(self.device)]
+                _update_each(memory, partial(_select, dim=0, indices=kept_rows))
 
             slot = next(free_slots)
             if slot == n_slots:
@@ -338,26 +338,26 @@ class PackedBackend:
         return step
 
     def _prefill_batch(
-        self, prompts: Sequence[Ids], end: int, n_slots: int, changes: Changes, firsts: Sequence[int]
+        self, prompts: Sequence[Ids], end: int, n_slots: int, changes: Changes, first_edited: Sequence[int]
     ) -> Memory:
         """Return a cache of `n_slots` slots for each prompt, in which the prompt's keys and values stop at slot `end`.
 
         The prompts are run as packs, in which they share their tokens up to the first that is changed, at the position
-        in `firsts`. Equal prompts that have no change are computed once.
+        in `first_edited`. Equal prompts that have no change are computed once.
         """
-        stand_ins = _stand_ins(prompts, firsts)
+        stand_ins = _stand_ins(prompts, first_edited)
         distinct = list(dict.fromkeys(stand_ins))
         shareable: list[tuple[Ids, int]] = []
         for index in distinct:
             # An empty prompt needs a row too, though nothing attends to it.
             ids = prompts[index] if prompts[index] else (0,)
-            shareable.append((ids, firsts[index]))
+            shareable.append((ids, first_edited[index]))
 
         memory: Memory = {}
         for pack, distinct_paths in pack_prompts(shareable, self.pack_rows):
             pack_memory: Memory = {}
             paths = {distinct[place]: path for place, path in distinct_paths.items()}
-            changed_positions = {index: range(firsts[index], len(prompts[index])) for index in paths}
+            changed_positions = {index: range(first_edited[index], len(prompts[index])) for index in paths}
             changed_tokens = self._locate(paths, changed_positions)
             self._read(pack.plan(self.device), [], True, changes, changed_tokens, memory=pack_memory)
 
@@ -394,7 +394,7 @@ def _n_reusable_tokens(cache: KVCache, prompt: Prompt) -> int:
     return min(shared_prefix(cache.ids, prompt.ids), prompt.start, len(prompt.ids) - 1)
 
 
-def _stand_ins(prompts: Sequence[Ids], firsts: Sequence[int]) -> list[int]:
+def _stand_ins(prompts: Sequence[Ids], first_edited: Sequence[int]) -> list[int]:
     """Return, for each prompt, the index of the prompt that is computed in its place.
 
     A prompt that is changed stands for itself. Of equal prompts that are not changed, the first stands for them all.
@@ -402,7 +402,7 @@ def _stand_ins(prompts: Sequence[Ids], firsts: Sequence[int]) -> list[int]:
     first_unchanged: dict[Ids, int] = {}
     stand_ins = []
     for index, ids in enumerate(prompts):
-        is_changed = firsts[index] < len(ids)
+        is_changed = first_edited[index] < len(ids)
         if is_changed:
             stand_ins.append(index)
         else:

@@ -197,7 +197,7 @@ def load_sae(source: SAE[Any] | str | Path, model: ModelId, carry: bool = False)
     except InputError:
         if not carry:
             raise
-        model = model.taking(owner)
+        model = model.carrying_from(owner)
     if sae.cfg.architecture() == "temporal":
         raise InputError(
             f"{what} is temporal: it encodes a token by those before it, and tokens are read one by one here."

@@ -31,7 +31,7 @@ from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.model import Model
 from mi_emotions.store import Store
 from mi_emotions.tasks.reading import Reading, TextRater
-from mi_emotions.tasks.workbench import Pushes, Workbench
+from mi_emotions.tasks.workbench import SteeringMix, Workbench
 
 AXIS_STRENGTHS = (1, 2, 3, 4, 6, 8, 12)
 """The strengths, in σ, at which the fluency of valence and arousal is tried."""
@@ -63,7 +63,7 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class Thread:
+class ConversationCache:
     """What is known of one conversation, so that each new turn is all that is computed."""
 
     kv_cache: KVCache = field(default_factory=KVCache)
@@ -151,7 +151,7 @@ class ChatSession:
     def replies(
         self,
         messages: Sequence[Message],
-        rows: Sequence[Pushes],
+        rows: Sequence[SteeringMix],
         columns: TokenColumns,
         kv_cache: KVCache,
         max_tokens: int,
@@ -162,9 +162,9 @@ class ChatSession:
         model = self.bench.model()
         prompt = model.chat.transcript(messages)
         requests = []
-        for pushes in rows:
+        for mix in rows:
             edits = []
-            for direction, strength in pushes:
+            for direction, strength in mix:
                 edits.extend(model.steering_edits(direction, strength))
             requests.append(Request(prompt, seed, tuple(edits)))
 
@@ -176,26 +176,26 @@ class ChatSession:
                 values = columns.read([watched[HookSite(layer)] for layer in columns.layers]).tolist()
             yield Step(pieces, values)
 
-    def turns(self, messages: Sequence[Message], columns: TokenColumns, thread: Thread) -> list[Turn]:
-        """Return each message as `read` and `colour` give it, unsteered. Those in `thread` are not run again."""
+    def turns(self, messages: Sequence[Message], columns: TokenColumns, cache: ConversationCache) -> list[Turn]:
+        """Return each message as `read` and `colour` give it, unsteered. Those in `cache` are not run again."""
         model = self.bench.model()
         prompt = model.chat.transcript(messages)
         if not columns.titles:
             return [Turn(None, [], []) for _ in messages]
 
         keys = [(columns.titles, prompt.ids[: span.stop], span) for span in prompt.turns]
-        n_known = shared_prefix([key for key, _ in thread.turns], keys)
+        n_known = shared_prefix([key for key, _ in cache.turns], keys)
         if n_known < len(messages):
-            readings = self._readings(model, messages, n_known, thread.kv_cache)
+            readings = self._readings(model, messages, n_known, cache.kv_cache)
             with_new_turns_only = replace(prompt, turns=prompt.turns[n_known:])
-            table = token_table(model, [with_new_turns_only], columns, thread.kv_cache)
+            table = token_table(model, [with_new_turns_only], columns, cache.kv_cache)
             new_turns = []
             for index in range(n_known, len(messages)):
                 tokens = table.loc[table["turn"] == index - n_known]
                 turn = Turn(readings.get(index), list(tokens["token"]), tokens[columns.titles].to_numpy().tolist())
                 new_turns.append((keys[index], turn))
-            thread.turns[n_known:] = new_turns
-        return [turn for _, turn in thread.turns[: len(messages)]]
+            cache.turns[n_known:] = new_turns
+        return [turn for _, turn in cache.turns[: len(messages)]]
 
     def _readings(
         self, model: Model, messages: Sequence[Message], first_turn: int, kv_cache: KVCache

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
     from mi_emotions.sae.dictionary import Dictionary
 
-Pushes = Sequence[tuple[Direction, float]]
+SteeringMix = Sequence[tuple[Direction, float]]
 """Directions to steer by together, each with its strength."""
 WHAT_IT_GIVES = {CIRCUMPLEX: "axes", PROBES: "probes"}
 REFERENCE_TOKENS = 8
@@ -342,28 +342,28 @@ class Workbench:
         is_same_steering = test.layer == direction.layer and test.way == way and test.where == where
         return test if is_same_steering else None
 
-    def pushes(
+    def steering_mix(
         self,
         valence: float = 0,
         arousal: float = 0,
         emotion: str | None = None,
         feature: int | None = None,
         strength: float = 1,
-    ) -> Pushes:
+    ) -> SteeringMix:
         """Return each direction that is asked for, with its strength.
 
         `valence` and `arousal` are their own strengths, and `strength` is that of the emotion and of the feature.
         """
-        pushes: list[tuple[Direction, float]] = []
+        mix: list[tuple[Direction, float]] = []
         if valence:
-            pushes.append((self.axis("valence"), valence))
+            mix.append((self.axis("valence"), valence))
         if arousal:
-            pushes.append((self.axis("arousal"), arousal))
+            mix.append((self.axis("arousal"), arousal))
         if emotion:
-            pushes.append((self.emotion(emotion), strength))
+            mix.append((self.emotion(emotion), strength))
         if feature is not None:
-            pushes.append((self.feature(feature), strength))
-        return pushes
+            mix.append((self.feature(feature), strength))
+        return mix
 
     def say_whether_tested(self, direction: Direction, way: str = "add", where: str = "reply") -> None:
         """Tell the user at which layer a direction steers, and what a stored test found or how to get one."""
@@ -382,13 +382,13 @@ class Workbench:
             self.say(f"{start}, untested: `mi-emotions steering` tests it, and chooses its layer.")
 
     def stream(
-        self, prompt: str | Conversation, pushes: Pushes, max_tokens: int, temperature: float, **how: Any
+        self, prompt: str | Conversation, mix: SteeringMix, max_tokens: int, temperature: float, **how: Any
     ) -> Iterator[str]:
-        """Return a reply piece by piece, steered by all of the `pushes`. `how` goes to `Model.steer`."""
+        """Return a reply piece by piece, steered by every direction of the `mix`. `how` goes to `Model.steer`."""
         model = self.model()
         checked_store(model, self.store)
         with ExitStack() as stack:
-            for direction, strength in pushes:
+            for direction, strength in mix:
                 stack.enter_context(model.steer(direction, strength, **how))
             # The stream takes the steering that is on now, and keeps it after these blocks have closed.
             return model.stream(prompt, max_tokens, temperature, self.study.seed)

@@ -134,7 +134,7 @@ def _run_task(
     for emotion, intervention in with_requests.items():
         rows = trials.loc[trials["axis"] == intervention.name]
         low, high = ranges[intervention].ends
-        response = effects.follow(rows, "choice", low, high, share_of_norm=1)
+        response = effects.measure_response(rows, "choice", low, high, share_of_norm=1)
         quiz = [_quiz_accuracy(quiz_runner, intervention, strength) for strength in (low, 0, high)]
         effect = Steered(**dict(response), quiz=quiz)
         steered[intervention.name] = effect

@@ -99,7 +99,7 @@ class Circumplex(Result[CircumplexNumbers]):
 
     def on(self, model: Any) -> "Circumplex":
         """Return the same axes, for another checkpoint of the same shape. A result that uses them says so."""
-        record = self.record.model_copy(update={"model": id_of(model).taking(self.record.model)})
+        record = self.record.model_copy(update={"model": id_of(model).carrying_from(self.record.model)})
         return replace(self, record=record, all_axes={name: axes.on(model) for name, axes in self.all_axes.items()})
 
     def study_agreement(self) -> dict[str, float | None]:

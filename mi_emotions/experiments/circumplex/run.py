@@ -19,7 +19,7 @@ from mi_emotions.experiments.circumplex.fitting import TOP_COMPONENTS, Activatio
 from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers, Grade, Leak
 from mi_emotions.experiments.keywords import CircumplexKeywords
 from mi_emotions.framework.job import Job, start_job
-from mi_emotions.framework.settings import middle_layer, with_keywords
+from mi_emotions.framework.settings import study_layer_of, with_keywords
 from mi_emotions.framework.study import Study
 from mi_emotions.materials.stories import StorySet, get_stories
 from mi_emotions.methods import plane
@@ -102,7 +102,7 @@ class _FittedAxes:
 def run(job: Job[CircumplexSettings]) -> Circumplex:
     """Read the stories, judge their principal components, and fit the axes that read and steer."""
     settings = job.settings
-    study_layer = middle_layer(settings.study_layer, job.model.n_layers)
+    study_layer = study_layer_of(settings.study_layer, job.model.n_layers)
     corpus = get_stories(job, settings.question, settings.cue)
     dataset = _labelled_dataset(job, corpus)
     fitter = Fitter(job, corpus.stories)

@@ -97,7 +97,7 @@ def run(job: Job[EffectSettings]) -> Effect:
 
     sign = EXPECTED_SIGNS[settings.expect]
     low, high = ranges[intervention].ends
-    response = effects.follow(replies, "outcome", low, high, share_of_norm, sign)
+    response = effects.measure_response(replies, "outcome", low, high, share_of_norm, sign)
     numbers = EffectNumbers(
         **dict(response), direction=direction.name, layer=direction.layer, outcome=_outcome_name(outcome)
     )

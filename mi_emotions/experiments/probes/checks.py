@@ -22,7 +22,7 @@ CHANCE_AUROC = 0.5
 MIN_UNITS = 6
 """A verdict needs this many independent units: topics, emotions or templates."""
 
-Series = Float[np.ndarray, "template number"]
+StakesValues = Float[np.ndarray, "template number"]
 """The value of each template's own probe, as the number in the template rises."""
 
 
@@ -105,7 +105,7 @@ def paired(ours: Float[np.ndarray, " row"], control: Float[np.ndarray, " row"], 
     )
 
 
-def measure(seen: Situations, rising: Series, idle: Series) -> ProbeChecks:
+def measure(seen: Situations, rising: StakesValues, idle: StakesValues) -> ProbeChecks:
     """Compute every check from the probes' values, with intervals over emotions or templates.
 
     `rising` has each template's own probe as its number raises the stakes, and `idle` where the number does not matter.
@@ -149,7 +149,7 @@ def _corrected_r(first: Scores, second: Scores, labels: Labels) -> float:
     return np.nan
 
 
-def _rho_with_number(values: Series) -> Float[np.ndarray, " template"]:
+def _rho_with_number(values: StakesValues) -> Float[np.ndarray, " template"]:
     """Return the rank correlation of each template's values with its rising number. Tied values share a rank."""
     ranks = scipy.stats.rankdata(values, axis=1)
     number_ranks = np.arange(values.shape[1], dtype=float)

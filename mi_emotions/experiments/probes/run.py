@@ -334,7 +334,7 @@ def _with_reply(model: Model, prompt: Prompt, reply: Sequence[int]) -> Prompt:
 
 def _read_stakes(
     job: Job[ProbesSettings], fit: _Fit, emotions: Emotions
-) -> tuple[checks.Series, checks.Series, pd.DataFrame]:
+) -> tuple[checks.StakesValues, checks.StakesValues, pd.DataFrame]:
     """Fill each bundled template with rising numbers, and read its emotion's probe on the token before the reply.
 
     Return the values where the number raises the stakes, those of the controls where it does not, and a table of both.

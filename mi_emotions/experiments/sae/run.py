@@ -17,7 +17,7 @@ from mi_emotions.experiments.keywords import SaeKeywords
 from mi_emotions.experiments.sae import SAE, SaeSettings
 from mi_emotions.experiments.sae.result import SaeNumbers, TrainedSae
 from mi_emotions.framework.job import Job, start_job
-from mi_emotions.framework.settings import middle_layer, with_keywords
+from mi_emotions.framework.settings import study_layer_of, with_keywords
 from mi_emotions.framework.study import Study
 from mi_emotions.identity import identity
 from mi_emotions.materials.stories import StorySet, get_stories, write_stories
@@ -60,7 +60,7 @@ def run(job: Job[SaeSettings]) -> TrainedSae:
     """Capture the tokens, train on those of the training topics and of any extra text, and grade on the test topics."""
     model = job.model
     settings = job.settings
-    layer = middle_layer(settings.layer, model.n_layers)
+    layer = study_layer_of(settings.layer, model.n_layers)
     d_sae = 2 * model.d_model if settings.width is None else settings.width
     if settings.k > d_sae:
         raise InputError(f"k is {settings.k}, more than the SAE's {d_sae} latents.")

@@ -40,7 +40,7 @@ def steer_dose(
     doses: dict[str, Dose] = {}
     for intervention, fluent_range in chosen_ranges.items():
         axis = intervention.name
-        judged = judges.follow(stories, axis, fluent_range.ends, trial_runner.share_of_norm(intervention))
+        judged = judges.measure_response(stories, axis, fluent_range.ends, trial_runner.share_of_norm(intervention))
         doses[axis] = Dose(**judged, layer=intervention.direction.layer, sigma=intervention.direction.scale)
 
     curves = [effects.means(stories.loc[stories["axis"] == axis], axis, f"{axis}_masked") for axis in doses]

@@ -71,7 +71,9 @@ class Judges:
                 stories.loc[scored_again, "valence_second"] = self.score("second", texts)
         return stories
 
-    def follow(self, stories: pd.DataFrame, axis: str, ends: Sequence[float], share_of_norm: float) -> dict[str, Any]:
+    def measure_response(
+        self, stories: pd.DataFrame, axis: str, ends: Sequence[float], share_of_norm: float
+    ) -> dict[str, Any]:
         """Measure how the scores follow one axis's strength between the `ends`, and return the fields of `Judged`."""
         low, high = ends
         rows = effects.distinct(stories.loc[stories["axis"] == axis])
@@ -82,7 +84,7 @@ class Judges:
             "rho_other": effects.rho(steered, other_axis),
             "rho_second": effects.rho(steered, "valence_second"),
         }
-        response = effects.follow(rows, axis, low, high, share_of_norm, sign=1)
+        response = effects.measure_response(rows, axis, low, high, share_of_norm, sign=1)
         return dict(response) | rhos
 
 

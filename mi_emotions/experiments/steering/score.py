@@ -50,7 +50,7 @@ Directions = dict[str, Float[Tensor, "layer d_model"]]
 
 
 @dataclass(frozen=True, eq=False)
-class ScorePush:
+class ScoreIntervention:
     """A vector to add to the last token's residual stream at one layer, and how a table names it."""
 
     direction: str
@@ -78,8 +78,8 @@ def steer_score(
     directions = _directions(contrast, study.seed)
     random_vectors = _random_vectors(model.d_model, study.seed)
 
-    pushes = _sweep_pushes(directions, random_vectors, top_layers, alphas, reference)
-    sweep = _shifts(contrast, prompts, pushes, "alpha", "Steering the anchor score")
+    interventions = _sweep_interventions(directions, random_vectors, top_layers, alphas, reference)
+    sweep = _shifts(contrast, prompts, interventions, "alpha", "Steering the anchor score")
 
     norms = _last_token_norms(model, prompts, store)
     with_random = directions | {"random": random_vectors[0].expand(model.n_layers, -1)}
@@ -134,27 +134,27 @@ def _random_vectors(d_model: int, seed: int) -> Float[Tensor, "direction d_model
     return normalize(torch.randn(RANDOM_DIRECTIONS, d_model, generator=generator), dim=-1)
 
 
-def _sweep_pushes(
+def _sweep_interventions(
     directions: Directions,
     random_vectors: Float[Tensor, "direction d_model"],
     top_layers: dict[str, int],
     alphas: Sequence[float],
     reference: float,
-) -> list[ScorePush]:
+) -> list[ScoreIntervention]:
     """Return each direction at every α, and each random one at ±`reference`.
 
     Good and bad news steer at their own top layers, and the controls at that of good news.
     """
     good_layer = top_layers["good"]
-    pushes = []
+    interventions = []
     for name, vectors in directions.items():
         layer = top_layers.get(name, good_layer)
         for alpha in sorted({*alphas, reference, -reference}):
-            pushes.append(ScorePush(name, layer, alpha, alpha * vectors[layer]))
+            interventions.append(ScoreIntervention(name, layer, alpha, alpha * vectors[layer]))
     for number, vector in enumerate(random_vectors, 1):
         for alpha in (-reference, reference):
-            pushes.append(ScorePush(f"random {number}", good_layer, alpha, alpha * vector))
-    return pushes
+            interventions.append(ScoreIntervention(f"random {number}", good_layer, alpha, alpha * vector))
+    return interventions
 
 
 def _last_token_norms(model: Model, prompts: Sequence[Prompt], store: Store) -> list[float]:
@@ -167,13 +167,13 @@ def _layer_map(
     contrast: Contrast, prompts: Sequence[Prompt], directions: Directions, norms: Sequence[float]
 ) -> pd.DataFrame:
     """Return the mean change in the score for each direction at every layer, at each of `SHARES` of its norm."""
-    pushes = [
-        ScorePush(name, layer, share, share * norm * vectors[layer])
+    interventions = [
+        ScoreIntervention(name, layer, share, share * norm * vectors[layer])
         for name, vectors in directions.items()
         for layer, norm in enumerate(norms)
         for share in SHARES
     ]
-    by_prompt = _shifts(contrast, prompts, pushes, "share", "Steering it at every layer")
+    by_prompt = _shifts(contrast, prompts, interventions, "share", "Steering it at every layer")
     return by_prompt.groupby(["direction", "layer", "share"], sort=False).agg({"delta": "mean"}).reset_index()
 
 
@@ -187,35 +187,41 @@ def _zero_direction_notes(directions: Directions, top_layers: dict[str, int]) ->
 
 
 def _shifts(
-    contrast: Contrast, prompts: Sequence[Prompt], pushes: Sequence[ScorePush], amount_column: str, label: str
+    contrast: Contrast,
+    prompts: Sequence[Prompt],
+    interventions: Sequence[ScoreIntervention],
+    amount_column: str,
+    label: str,
 ) -> pd.DataFrame:
-    """Return a table of the change in the first anchor set's score, with a row for each push and prompt."""
-    steer = partial(_deltas, contrast.model, contrast.anchors, pushes)
-    shards = contrast.store.shards("pushes", steer, chunks(prompts, SHARD_PROMPTS), label)
+    """Return a table of the change in the first anchor set's score, with a row for each intervention and prompt."""
+    steer = partial(_deltas, contrast.model, contrast.anchors, interventions)
+    shards = contrast.store.shards("interventions", steer, chunks(prompts, SHARD_PROMPTS), label)
     deltas = gather(shards, "delta").double().numpy()
     rows = [
-        (push.direction, push.layer, float(push.amount), prompt, deltas[prompt, index])
-        for index, push in enumerate(pushes)
+        (intervention.direction, intervention.layer, float(intervention.amount), prompt, deltas[prompt, index])
+        for index, intervention in enumerate(interventions)
         for prompt in range(len(prompts))
     ]
     return pd.DataFrame(rows, columns=["direction", "layer", amount_column, "prompt", "delta"])
 
 
-def _deltas(model: Model, anchors: Anchors, pushes: Sequence[ScorePush], prompts: Sequence[Prompt]) -> Tensors:
-    """Return each prompt's score under each push, less its unsteered score. A push of zero needs no run."""
-    nonzero = [index for index, push in enumerate(pushes) if push.vector.any()]
+def _deltas(
+    model: Model, anchors: Anchors, interventions: Sequence[ScoreIntervention], prompts: Sequence[Prompt]
+) -> Tensors:
+    """Return each prompt's score under each intervention, less its unsteered score. A vector of zero needs no run."""
+    nonzero = [index for index, intervention in enumerate(interventions) if intervention.vector.any()]
     groups = []
     for prompt in prompts:
         last_position = len(prompt.ids) - 1
         branches = [Branch(prompt.ids)]
         for index in nonzero:
-            push = pushes[index]
-            branches.append(Branch(prompt.ids, HookSite(push.layer), last_position, push=push.vector))
+            intervention = interventions[index]
+            branches.append(Branch(prompt.ids, HookSite(intervention.layer), last_position, push=intervention.vector))
         groups.append(branches)
 
-    first_set_scores = model.run(groups, anchors.metric)[:, 0]
+    first_set_scores = model.score_branches(groups, anchors.metric)[:, 0]
     scores = first_set_scores.unflatten(0, (len(prompts), -1))  # prompt × branch, the unsteered branch first
-    deltas = torch.zeros(len(prompts), len(pushes))
+    deltas = torch.zeros(len(prompts), len(interventions))
     deltas[:, nonzero] = scores[:, 1:] - scores[:, :1]
     return {"delta": deltas}
 

@@ -54,7 +54,7 @@ def steer_stories(
 
     by_axis: dict[str, StudyAxis] = {}
     for axis, intervention in interventions.items():
-        judged = judges.follow(stories, axis, fixed_range.ends, trial_runner.share_of_norm(intervention))
+        judged = judges.measure_response(stories, axis, fixed_range.ends, trial_runner.share_of_norm(intervention))
         by_axis[axis] = StudyAxis(**judged, ablation_shift=judged["ablation"], agreement=agreement[axis])
 
     tables = {"study_stories": stories, "study_cosines": _cosine_table(trial_runner, axes, interventions, stories)}
@@ -134,7 +134,7 @@ def _ablation_verdict(valence: StudyAxis) -> Verdict:
         "interval lies above 0. Does not hold if the interval lies below that size, asking moves the judge, and "
         f"the axis has r ≥ {MIN_R} with human valence.",
     )
-    return _if_named_rightly(effects.judged(verdict, valence), "valence", valence.agreement)
+    return _if_named_rightly(effects.with_requirements(verdict, valence), "valence", valence.agreement)
 
 
 def _if_named_rightly(verdict: Verdict, axis: str, agreement: float | None) -> Verdict:
