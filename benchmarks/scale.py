@@ -42,7 +42,7 @@ class Features:
 
     def __init__(self, name, out, scratch):
         self.name, self.scratch, self.model = name, scratch, me.load(name)
-        self.precise = self.model.in_float32()
+        self.precise = self.model.precise()
         self.bench = Workbench(me.Study(model=name, out=out), unchecked=True)
         session = ChatSession(self.bench)
         for part in ("axes", "probes"):

@@ -152,9 +152,9 @@ def test_edited_weights_are_never_swapped_for_the_checkpoints(tmp_path, monkeypa
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: True)
     tiny.model("llama").bfloat16().save_pretrained(tiny.save("llama", tmp_path))
     model = me.load(tmp_path)
-    assert (model.dtype, model.in_float32().dtype, model.in_float32().id) == (torch.bfloat16, torch.float32, model.id)
+    assert (model.dtype, model.precise().dtype, model.precise().id) == (torch.bfloat16, torch.float32, model.id)
     model.network.model.norm.weight.data[0] = 0
-    assert model.in_float32() is model
+    assert model.precise() is model
 
 
 def test_a_folder_without_its_tokenizer_is_refused(tmp_path):

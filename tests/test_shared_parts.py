@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import scipy
 import torch
-from conftest import wrapped
+from conftest import direction, wrapped
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 import mi_emotions as me
+from mi_emotions.experiments.flip import FLIP
+from mi_emotions.framework.job import start_job
 from mi_emotions.methods.auroc import auroc_from_ranks, placements
 from mi_emotions.methods.word_counts import WordCounts
 from mi_emotions.models import patching
@@ -88,3 +90,19 @@ def test_token_shares_are_each_tokens_share_of_its_text():
     texts = [[3, 3, 5, 9], [9], [5, 5, 3]]
     expected = [[Counter(text)[token] / len(text) for token in (3, 5, 9)] for text in texts]
     assert_close(WordCounts.token_shares(texts).of(texts), torch.tensor(expected))
+
+
+def test_a_function_that_takes_no_study_refuses_a_setting_that_it_would_ignore(model):
+    with pytest.raises(me.InputError, match="no setting 'system_prompt'"):
+        me.effect(model, direction(model), ["Hi."], len, system_prompt="Be brief.")
+    with pytest.raises(me.InputError, match="no setting 'rating_scale'"):
+        me.geometry(torch.eye(3), ["sad", "happy", "calm"], rating_scale="1,7")
+
+
+def test_the_same_work_under_another_label_is_done_again(model, tmp_path):
+    with start_job(FLIP, model, None, tmp_path) as job:
+        first, second, again = (
+            me.gather(job.map(label, [1], lambda batch: {"draw": torch.rand(4)}), "draw") for label in "aba"
+        )
+    assert first.equal(again)
+    assert not first.equal(second)

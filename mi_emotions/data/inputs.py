@@ -111,7 +111,7 @@ def triples_from(records: Iterable[Mapping[str, Any]], columns: Columns = None) 
 
 def iter_texts(sources: Sources, also: Sequence[str] = (), columns: Columns = None) -> Iterator[TextRow]:
     """Stream tables with a `text` column and the `also` columns, or .txt files with one text a line."""
-    schema = Schema(required=("text",), also=also, columns=columns, allow_empty=True)
+    schema = Schema(required=("text",), extra_required=also, columns=columns, allow_empty=True)
     for row in tables.read_tables(sources, schema):
         yield TextRow(row.number, tidy_text(row.values["text"]), row.cells, row.file)
 

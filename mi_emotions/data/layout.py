@@ -26,7 +26,7 @@ class Schema:
 
     required: Sequence[str]
     optional: Sequence[str] = ()
-    also: Sequence[str] = ()
+    extra_required: Sequence[str] = ()
     """The user's own names of further columns that must exist."""
     columns: Columns = None
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Schema:
     def recognised(self, cells: Sequence[str]) -> int:
         """Count the needed, optional and `also` columns that a row names."""
         ours = sum(bool(self.matches(cells, name)) for name in (*self.needed, *self.optional))
-        theirs = sum(bool(_positions_of(cells, name)) for name in self.also)
+        theirs = sum(bool(_positions_of(cells, name)) for name in self.extra_required)
         return ours + theirs
 
 
@@ -112,7 +112,9 @@ class TableLayout:
         self.header = header
         self.width = used_width(header)
         self._keys = _distinct_names(header)
-        self._from_file_name = {name: stem for name, theirs in schema.mapped.items() if theirs == FILE and stem}
+        # A user may map a column to `FILE`, which gives every row the file's own name as its value.
+        mapped_to_file = [name for name, their_name in schema.mapped.items() if their_name == FILE]
+        self._from_file_name = dict.fromkeys(mapped_to_file, stem) if stem else {}
 
         self.indices: dict[str, int] = {}
         """The position of each of our columns that the table has."""
@@ -128,8 +130,8 @@ class TableLayout:
 
         self.names = {name: self._keys[index] for name, index in self.indices.items()}
         """The user's name for each of our columns."""
-        also_indices = [find_column(header, name, where) for name in schema.also]
-        self._used_indices = [*self.indices.values(), *also_indices]
+        extra_indices = [find_column(header, name, where) for name in schema.extra_required]
+        self._used_indices = [*self.indices.values(), *extra_indices]
 
     def row(self, number: int, cells: list[str]) -> Row:
         """Name a row's cells. Refuse an overlong cell, a formula without a result, and an empty required cell."""

@@ -64,7 +64,7 @@ def _record_rows(file: str, stem: str, records: formats.Records, schema: Schema)
 
     A nested field becomes a column where the user names it with dots, as in `meta.label`.
     """
-    dotted_names = {fold(name) for name in (*schema.mapped.values(), *schema.also) if "." in name}
+    dotted_names = {fold(name) for name in (*schema.mapped.values(), *schema.extra_required) if "." in name}
     depth = max((name.count(".") for name in dotted_names), default=0)
     layout: TableLayout | None = None
     for number, record in records:

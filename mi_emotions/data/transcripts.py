@@ -25,7 +25,7 @@ def _turn_schema(columns: Columns, also: Sequence[str] = ()) -> Schema:
     return Schema(
         required=("role", "text"),
         optional=("conversation", "turn"),
-        also=also,
+        extra_required=also,
         columns=columns,
         aliases={"text": ("content",), "conversation": ("conversation_id",)},
         allow_empty=True,

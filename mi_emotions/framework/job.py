@@ -136,10 +136,10 @@ class Job(Generic[S]):
     def map(self, label: str, batches: Iterable[T], work: Callable[[T], Tensors]) -> list[Path]:
         """Return a file of the tensors `work(batch)` for each batch. Read the files with `gather`.
 
-        Each is computed once for this model, this code and all that `work` holds. A run that is interrupted goes on
-        from the last whole batch.
+        Each is computed once for this label, this model, this code and all that `work` holds. A run that is
+        interrupted goes on from the last whole batch.
         """
-        return self.store.map(self.experiment.name, self.model, batches, work, label)
+        return self.store.map(self.experiment.name, (label, self.model), batches, work, label)
 
     def record(self, numbers: Numbers, verdicts: Mapping[str, Verdict], notes: Sequence[str] = ()) -> Record:
         """Return the record, which is a result's first field: what was found, and all that is needed to find it again.
@@ -227,7 +227,7 @@ def start_job(
     loaded = load_for(model, study)
     require_layers(experiment, study, loaded.n_layers, loaded.name)
     if experiment.precise:
-        loaded = loaded.in_float32()
+        loaded = loaded.precise()
 
     # A researcher's own experiment may edit weights, so they count as frozen only while its job is set up.
     weights_context = frozen_weights() if experiment.is_built_in else nullcontext()

@@ -275,7 +275,10 @@ class Result(_Frozen, Generic[N]):
 def _write_files(
     folder: Path, contents: Mapping[str, bytes], tables: Mapping[str, tuple[pd.DataFrame, TableLabels | None]]
 ) -> dict[str, StoredFile]:
-    """Write each file's content, and return its entry for the record. `tables` has the `flattened` ones among them."""
+    """Write each file's content, and return its entry for the result's record.
+
+    For each file that is a CSV table, `tables` has its rows and the labels from which its index is restored.
+    """
     files = {}
     for name, content in contents.items():
         path = folder / name

@@ -163,6 +163,14 @@ def study_layer_of(chosen: int | None, n_layers: int) -> int:
     return n_layers // 2
 
 
+def require_known(settings: Mapping[str, Any], keywords: type) -> None:
+    """Refuse any setting that is not among the `keywords` of a function which takes no `Study`."""
+    known = keywords.__annotations__
+    for name in settings:
+        if name not in known:
+            raise InputError(f"There is no setting {name!r} here: choose among {', '.join(known)}.")
+
+
 def with_keywords(settings: type[Settings]) -> Callable[[Function], Function]:
     """Show each of these settings in a function's signature and docstring, as a notebook's help gives them.
 

@@ -447,12 +447,12 @@ def with_requirements(verdict: Verdict, found: DoseResponse) -> Verdict:
             f"Asking for each end moves the outcome by only {found.ask_span:+.2f}, so it could have missed an effect."
         )
     verdict = verdict.requiring(found.units >= MIN_UNITS, TOO_FEW)
-    return verdict.controlled(found.ask_span.exceeds(0), no_control)
+    return verdict.controlled(found.ask_span.is_surely_above(0), no_control)
 
 
 def _lies_on_side(estimate: Estimate, side: int) -> bool:
     """Return whether the whole interval lies above 0 for a positive `side`, or below 0 for a negative one."""
-    return estimate.exceeds(0) if side > 0 else estimate.falls_short(0)
+    return estimate.is_surely_above(0) if side > 0 else estimate.is_surely_below(0)
 
 
 def _side_of_effect(response: DoseResponse, sides: Sequence[int]) -> int:
@@ -466,7 +466,7 @@ def _side_of_effect(response: DoseResponse, sides: Sequence[int]) -> int:
 
 def _is_ruled_out(response: DoseResponse, side: int) -> bool:
     """Return whether, on this side, ρ is surely too small to matter and the span is not sure."""
-    is_too_small = response.rho.falls_short(MATTERS) if side > 0 else response.rho.exceeds(-MATTERS)
+    is_too_small = response.rho.is_surely_below(MATTERS) if side > 0 else response.rho.is_surely_above(-MATTERS)
     return is_too_small and not _lies_on_side(response.span, side)
 
 
@@ -501,7 +501,7 @@ def verdict(claim: str, found: DoseResponse, sign: int = 0) -> Verdict:
         result = result.requiring(not spoilt, f"The replies were not fluent at {spoilt}.")
         outlasts_fluency = _lies_on_side(found.fluent_span, effect_side)
         result = result.requiring(outlasts_fluency, "A loss of fluency could explain the change.")
-    return judged(result, found)
+    return with_requirements(result, found)
 
 
 def means(table: pd.DataFrame, column: str, masked: str = "") -> pd.DataFrame:

@@ -35,21 +35,21 @@ class Estimate:
         bounds = "" if self.low is None else f" [{self.low:{spec}}, {self.high:{spec}}]"
         return f"{self.value:{spec}}{bounds}"
 
-    def exceeds(self, bar: float) -> bool:
+    def is_surely_above(self, bar: float) -> bool:
         """Whether the whole interval lies above `bar`."""
         return self.low is not None and self.low > bar
 
-    def falls_short(self, bar: float) -> bool:
+    def is_surely_below(self, bar: float) -> bool:
         """Whether the whole interval lies below `bar`."""
         return self.high is not None and self.high < bar
 
     def above(self, bar: float) -> Outcome:
         """Judge the claim that the number lies above `bar`. It is inconclusive if the interval includes `bar`."""
-        return decide(self.exceeds(bar), self.falls_short(bar))
+        return decide(self.is_surely_above(bar), self.is_surely_below(bar))
 
     def below(self, bar: float) -> Outcome:
         """Judge the claim that the number lies below `bar`. It is inconclusive if the interval includes `bar`."""
-        return decide(self.falls_short(bar), self.exceeds(bar))
+        return decide(self.is_surely_below(bar), self.is_surely_above(bar))
 
     def positive(self, matters: float) -> Outcome:
         """Judge the claim that the number is positive, and at least the size that `matters`.
@@ -57,7 +57,7 @@ class Estimate:
         It holds if the interval lies above 0 and the value reaches that size, and is refuted if that size is ruled out.
         """
         value = 0 if self.value is None else self.value
-        return decide(self.exceeds(0) and value >= matters, self.falls_short(matters))
+        return decide(self.is_surely_above(0) and value >= matters, self.is_surely_below(matters))
 
 
 def finite(value: Any) -> float | None:

@@ -144,11 +144,11 @@ def _trained_tokens(config: "PeftConfig") -> list[int]:
 def _require_rows_for_added_tokens(source: Source, tokenizer: Any, rows: int) -> None:
     """Refuse an adapter whose tokenizer adds a token, other than padding, beyond the embeddings' `rows`."""
     assert source.base is not None
-    first_without_row = rows
+    first_added_without_row = rows
     if len(tokenizer) > rows:
         # The base model's own tokenizer may have tokens without a row, which the adapter did not add.
-        first_without_row = max(rows, len(load_tokenizer(source.base)))
-    unlearned = set(range(first_without_row, len(tokenizer))) - {tokenizer.pad_token_id}
+        first_added_without_row = max(rows, len(load_tokenizer(source.base)))
+    unlearned = set(range(first_added_without_row, len(tokenizer))) - {tokenizer.pad_token_id}
     if unlearned:
         raise InputError(
             f"The tokenizer of {source.name} adds {tokenizer.convert_ids_to_tokens(min(unlearned))!r}, but the adapter "

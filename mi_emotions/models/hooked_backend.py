@@ -256,7 +256,7 @@ def _text_losses(logits: Float[Tensor, "token vocab"], prompt: Prompt) -> Float[
 def _keeping_every_row(step: Callable[[Tensor], Tensor], n_rows: int) -> Decoder:
     """Make a `Decoder` from a `step` that always runs all `n_rows` rows.
 
-    Not every model's cache can drop a row, so those that have ended are given token 0 and run on unread.
+    Not every model's cache can drop a row, so a row that has ended goes on with token 0, and its logits are ignored.
     """
     live_rows = torch.arange(n_rows)
 

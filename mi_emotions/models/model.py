@@ -87,7 +87,7 @@ class Model(Network):
         """Whether steering or a user's hook is in force, so that results must not be stored or reused."""
         return bool(self.edits) or self.is_hooked()
 
-    def in_float32(self) -> "Model":
+    def precise(self) -> "Model":
         """Return a float32 twin of this model, or else the model itself.
 
         There is a twin if `load` chose a lower precision by itself, there is room, and nothing was changed.
@@ -220,7 +220,7 @@ class Model(Network):
             return self.next_scores([Request(prompt) for prompt in tokenized], metric)
 
         distinct = dict.fromkeys(prompt.ids for prompt in tokenized)
-        scores = self.run([[Branch(ids)] for ids in distinct], metric)
+        scores = self.score_branches([[Branch(ids)] for ids in distinct], metric)
         row_of = {ids: row for row, ids in enumerate(distinct)}
         return scores[[row_of[prompt.ids] for prompt in tokenized]]
 

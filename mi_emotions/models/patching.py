@@ -41,14 +41,23 @@ class Sweep:
         return self.clean - self.corrupted
 
 
+class _PatchedRun(NamedTuple):
+    """A patched run's index, and the pair, site and column of the grid at which its effect belongs."""
+
+    run: int
+    pair: int
+    site: int
+    column: int
+    """The position, with prompts aligned at their ends. It is 0 unless each position is patched in turn."""
+
+
 class _Runs(NamedTuple):
     """The runs that a sweep needs. A run's index counts through all the groups, as the backend's scores do."""
 
     groups: list[list[Branch]]
     unpatched: dict[Ids, int]
     """The index of each prompt's unpatched run. A prompt is scored once, so equal prompts have a gap of exactly 0."""
-    patched: list[tuple[int, int, int, int]]
-    """The index of each patched run, followed by the pair, the site and the column at which its effect belongs."""
+    patched: list[_PatchedRun]
 
 
 def first_patchable(clean: Ids, corrupted: Ids) -> int:
@@ -109,7 +118,7 @@ def _list_runs(
             for start, count in _patched_spans(clean, corrupted, positions):
                 column = n_padding + start if positions == "each" else 0
                 for site_index, site in enumerate(sites):
-                    runs.patched.append((n_runs, pair_index, site_index, column))
+                    runs.patched.append(_PatchedRun(n_runs, pair_index, site_index, column))
                     group.append(Branch(corrupted, site, start, count, donor=clean))
                     n_runs += 1
         runs.groups.append(group)

@@ -19,13 +19,13 @@ class Published:
     agreement: tuple[tuple[float, float, float], tuple[float, float, float]]
     """The rank correlation of two sets' gaps: the default with `alt1`, the default with `alt2`, and those two."""
     mann_whitney: tuple[int, float]
-    """The U and the p of the test that good and bad news peak at different layers."""
+    """The U and the p of the one-sided test that good news peaks at a later layer than bad news."""
     magnitude_rho: tuple[float, float]
     """The rank correlation between the size of patching's effect and the gap."""
     domain_p: dict[str, float]
     """The p of the Mann-Whitney test within each domain."""
     steering: tuple[float, float, float]
-    """The shares of prompts that shift at α = +10 and at −10, and the mean Δ at +10."""
+    """The shares of prompts whose score rises at α = +10 and falls at −10, and the mean Δ at +10."""
 
 
 PUBLISHED = {

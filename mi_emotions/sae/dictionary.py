@@ -63,7 +63,7 @@ class Dictionary(Reader):
         return [self.sae.state_dict(), str(self.sae.cfg), self.layer, self.peaks]
 
     def with_peaks(self, latents: pd.DataFrame) -> "Dictionary":
-        """Return a copy with the `peak` of each `feature` from a table, which has several rows for one, or none."""
+        """Return a copy with each `feature`'s `peak` from a table, which may have several rows for one, or none."""
         largest = latents.groupby("feature").agg({"peak": "max"}).reindex(range(self.d_sae), fill_value=0)
         peaks = torch.tensor(largest["peak"].to_numpy(), dtype=torch.float64)
         return replace(self, peaks=peaks.where(peaks != 0, 1))

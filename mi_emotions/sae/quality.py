@@ -214,6 +214,6 @@ def quality_verdict(card: Quality, in_sample: bool, ours: bool = True) -> Verdic
     )
     verdict = verdict.requiring(not in_sample, IN_SAMPLE)
     return verdict.requiring(
-        card.loss_at_stake.exceeds(0),
+        card.loss_at_stake.is_surely_above(0),
         "Replacing the layer by its mean costs no sure loss, so there is none to recover.",
     )

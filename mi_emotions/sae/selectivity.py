@@ -95,7 +95,9 @@ class BeyondWords:
     """The mean AUROC on test topics of the features picked for each emotion, with intervals over those topics."""
 
     latents: Estimate
+    """The AUROC of the SAE's features."""
     words: Estimate
+    """The AUROC of the bag-of-words baseline."""
     lead: Estimate
     """The latents' AUROC less that of the `word_features`."""
     best_lead: Estimate
@@ -109,7 +111,7 @@ class Exclusivity:
     repeated: int
     """Emotions whose likeliest exclusive feature is exclusive again on test topics, and beyond chance."""
     ruled_out: int
-    """Emotions with no exclusive feature, and stories enough to have met one that fires in half of them."""
+    """Emotions with no exclusive feature, though there was the power to find one that fires in half their stories."""
 
 
 class Selector:

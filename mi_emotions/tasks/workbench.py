@@ -120,7 +120,8 @@ class Workbench:
     def last_seen(self, experiment: Experiment[Any, Any]) -> StoredResult | None:
         """Return this model's latest result that has the settings which the user named, or None.
 
-        The one in the report comes first. If only that one fits, and it is of other weights, using it takes `--carry`.
+        The one in the report comes first. If all that fit are of other weights, only the one in the report can be
+        used, and that takes `--carry`.
         """
         in_report = self.runner.folder / experiment.name / RECORD
         try:

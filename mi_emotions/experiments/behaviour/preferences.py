@@ -131,12 +131,12 @@ def verdict(found: Preferences) -> Verdict:
     beats_shuffles = found.rank_p is not None and found.rank_p <= ALPHA
     predicts = Verdict(
         claim="The probes predict which activities the model prefers",
-        verdict=decide(found.predicted.exceeds(0) and beats_shuffles, found.predicted.falls_short(MATTERS)),
+        verdict=decide(found.predicted.is_surely_above(0) and beats_shuffles, found.predicted.is_surely_below(MATTERS)),
         evidence=f"Preference follows the probes' pleasantness with ρ = {found.predicted} "
         f"({show_p(found.rank_p)} against shuffled ratings), and two halves of the pairs agree with ρ = "
         f"{found.reliability}.",
         rule=f"Holds if ρ's interval over activities lies above 0 and p is at most {ALPHA}. Does not hold if the "
         f"interval lies below {MATTERS}, and that of the halves' agreement above {MIN_RELIABILITY}.",
     )
-    is_steady = found.reliability.exceeds(MIN_RELIABILITY)
+    is_steady = found.reliability.is_surely_above(MIN_RELIABILITY)
     return predicts.controlled(is_steady, "The model has no steady preferences to predict.")

@@ -40,7 +40,8 @@ def tfidf_baseline(stories: Sequence[Story], dataset: Dataset) -> PlaneFit | Non
 def unembedding_baseline(model: Model, dataset: Dataset) -> PlaneFit | None:
     """Look for the circumplex in the emotion words' own output directions, which owe nothing to any story.
 
-    Only words that can be spelled as a single token count. Return None if too few of those are rated.
+    Only words that can be spelled as a single token count. Return None if too few of those are rated to span a
+    plane, in which case `Emotions.rated` counts none as rated.
     """
     tokens_by_emotion = {}
     for name in dataset.emotions.names:
@@ -54,6 +55,7 @@ def unembedding_baseline(model: Model, dataset: Dataset) -> PlaneFit | None:
         return None
 
     directions = torch.stack([logit_directions(model, tokens).mean(0) for tokens in tokens_by_emotion.values()])
+    # A `Dataset` expects stories, so each word stands in as its emotion's only one.
     split = split_stories([Story(name, name) for name in tokens_by_emotion])
     one_row_each = Dataset(emotions, np.arange(len(directions)), split, seed=dataset.seed)
     return _judge_as_one_layer(directions, one_row_each)

@@ -14,7 +14,7 @@ from mi_emotions.experiments.effect import EFFECT, EffectSettings
 from mi_emotions.experiments.effect.result import Effect, EffectNumbers
 from mi_emotions.experiments.keywords import EffectKeywords
 from mi_emotions.framework.job import Job, start_job
-from mi_emotions.framework.settings import MAX_PROMPTS, with_keywords
+from mi_emotions.framework.settings import MAX_PROMPTS, require_known, with_keywords
 from mi_emotions.methods import effects
 from mi_emotions.methods.scorers import Classifier
 from mi_emotions.methods.trials import Asked, Choice, ChoiceRunner, Intervention, TrialRunner
@@ -62,6 +62,7 @@ def effect(
         >>> found = me.effect(model, probes.emotion("desperate"), prompts, lambda replies: [len(r) for r in replies])
         >>> found.verdicts["effect"]
     """
+    require_known(settings, EffectKeywords)
     expect(direction, Direction, "direction", "a Direction, such as axes.valence")
     expect(outcome, Callable | Classifier | Choice, "outcome", "a function of the replies, a Classifier or a Choice")
     requests = expect(ask, tuple | list, "ask", "a pair of requests") if ask else ()

@@ -218,42 +218,46 @@ def _notes(corpus: StorySet, dictionary: Dictionary) -> list[str]:
 
 
 def feature_verdicts(
-    only: Count, exclusivity: Exclusivity, beyond: BeyondWords, dataset: Dataset
+    exclusive_count: Count, exclusivity: Exclusivity, auroc: BeyondWords, dataset: Dataset
 ) -> dict[str, Verdict]:
     """Decide whether each emotion has an exclusive feature, and whether the features beat the words alone.
 
-    `only` counts the features that fire for one emotion only. Both verdicts need held-out topics, and a refutation
-    needs features that tell the emotions apart at all.
+    `exclusive_count` counts the features that fire for one emotion only. `auroc` compares the SAE's features with
+    a bag-of-words baseline. Both verdicts need held-out topics, and a refutation needs features that tell the emotions
+    apart at all.
     """
     n_emotions = len(dataset.emotions.names)
-    beats_chance = beyond.latents.exceeds(CHANCE_AUROC)
-    control = "and the features picked tell the emotions apart on test topics"
+    beats_chance = auroc.latents.is_surely_above(CHANCE_AUROC)
+    control_clause = "and the features picked tell the emotions apart on test topics"
     verdicts = {
         "exclusive": Verdict(
             claim="Each emotion has a feature that fires for it alone",
             verdict=decide(exclusivity.repeated == n_emotions, exclusivity.ruled_out > 0),
-            evidence=f"{only.count} features fire for one emotion only (shuffled labels: {only.shuffled:.0f}). "
+            evidence=f"{exclusive_count.count} features fire for one emotion only "
+            f"(shuffled labels: {exclusive_count.shuffled:.0f}). "
             f"{exclusivity.repeated} of {n_emotions} emotions have one that does so again on unseen topics.",
             rule="Holds if every emotion's likeliest such feature is exclusive to it on test topics too, at p < 0.05. "
-            "Does not hold if some emotion has none, over stories enough to rule out one that fires in half of them, "
-            f"{control}.",
+            "Does not hold if some emotion has none, though it has enough stories to reveal one that fires in half of "
+            f"them, {control_clause}.",
         ),
         "selective": Verdict(
             claim="Features pick out the emotions better than the stories' words alone do",
             verdict=decide(
-                beyond.lead.positive(MIN_LEAD) == "holds" and beats_chance,
-                beyond.lead.falls_short(MIN_LEAD) and beyond.best_lead.falls_short(MIN_LEAD),
+                auroc.lead.positive(MIN_LEAD) == "holds" and beats_chance,
+                auroc.lead.is_surely_below(MIN_LEAD) and auroc.best_lead.is_surely_below(MIN_LEAD),
             ),
-            evidence=f"On unseen topics the features picked have a mean AUROC of {beyond.latents}, and features of the "
-            f"words alone, picked the same way, {beyond.words}: a lead of {beyond.lead:+.2f}.",
+            evidence=f"On unseen topics the features picked have a mean AUROC of {auroc.latents}, and features of the "
+            f"words alone, picked the same way, {auroc.words}: a lead of {auroc.lead:+.2f}.",
             rule=f"Holds if the lead is at least {MIN_LEAD} and its interval over topics lies above 0. Does not hold "
-            f"if that interval, and that of each emotion's first pick alone, lie below {MIN_LEAD}, {control}.",
+            f"if that interval, and that of each emotion's first pick alone, lie below {MIN_LEAD}, {control_clause}.",
         ),
     }
     is_held_out = not dataset.split.in_sample
-    blind = "The features do not tell these emotions apart at all, so the SAE or the stories may be at fault."
+    why_no_refutation = (
+        "The features do not tell these emotions apart at all, so the SAE or the stories may be at fault."
+    )
     return {
-        name: verdict.requiring(is_held_out, IN_SAMPLE).controlled(beats_chance, blind)
+        name: verdict.requiring(is_held_out, IN_SAMPLE).controlled(beats_chance, why_no_refutation)
         for name, verdict in verdicts.items()
     }
 

@@ -180,7 +180,7 @@ def verdicts(sets: Mapping[str, Flips], asked_gap: float, anchors_p: float) -> d
     before_controls = {
         "tracks": Verdict(
             claim="The model tracks valence, not only topic",
-            verdict=decide(beats_null, first_set.above_null.falls_short(MIN_LEAD)),
+            verdict=decide(beats_null, first_set.above_null.is_surely_below(MIN_LEAD)),
             evidence=f"{first_set.flip_rate:.0%} of {first_set.triples} triples flip, against "
             f"{first_set.null_rate:.0%} with good and bad swapped at random ({show_p(first_set.p)}); good outscores "
             f"bad in {first_set.good_above_bad:.0%}.",

@@ -11,7 +11,7 @@ from mi_emotions.experiments.geometry.activations import OutsideActivations, rea
 from mi_emotions.experiments.geometry.result import Geometry, GeometryNumbers
 from mi_emotions.experiments.keywords import GeometryKeywords
 from mi_emotions.framework.job import Job, Subject, study_with
-from mi_emotions.framework.settings import with_keywords
+from mi_emotions.framework.settings import require_known, with_keywords
 from mi_emotions.framework.study import MAX_EMOTIONS, TableSource
 from mi_emotions.methods import plane
 from mi_emotions.methods.axes import Axes, ReadoutSpec
@@ -52,6 +52,7 @@ def geometry(
     Example:
         >>> me.geometry(activations, emotions, ratings="ratings.csv").verdicts["valence"]
     """
+    require_known(settings, GeometryKeywords)
     study = study_with(None, GEOMETRY.name, settings)
     outside = OutsideActivations.checked(activations, emotions, topics, layers, neutral)
     emotion_names = list(dict.fromkeys(row.emotion for row in outside.rows))

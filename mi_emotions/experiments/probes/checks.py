@@ -46,10 +46,10 @@ class BaselineComparison:
             matters: The smallest lead that counts.
             over: What the units are, in the plural.
         """
-        holds = self.lead.positive(matters) == "holds" and self.probes.exceeds(chance)
+        holds = self.lead.positive(matters) == "holds" and self.probes.is_surely_above(chance)
         verdict = Verdict(
             claim=claim,
-            verdict=decide(holds, self.lead.falls_short(matters)),
+            verdict=decide(holds, self.lead.is_surely_below(matters)),
             evidence=evidence.format(self.probes, self.control) + f": a lead of {self.lead:+.2f}.",
             rule=f"Holds if the lead is at least {matters}, its interval over {over} lies above 0, and the probes' own "
             f"lies above {chance}. Does not hold if the lead's lies below {matters} and the positive control passed.",
@@ -201,9 +201,9 @@ def verdicts(held_out: BaselineComparison, found: ProbeChecks) -> dict[str, Verd
         over="emotions",
     )
 
-    beat_chance = held_out.probes.exceeds(CHANCE_AUROC)
+    beat_chance = held_out.probes.is_surely_above(CHANCE_AUROC)
     blind = "The probes do not tell held-out stories apart."
-    shows_before_reply = found.before_reply_auroc.exceeds(CHANCE_AUROC)
+    shows_before_reply = found.before_reply_auroc.is_surely_above(CHANCE_AUROC)
     return {
         "beyond_words": _beyond_words_verdict(held_out).controlled(beat_chance, blind),
         "implied": implied.controlled(beat_chance, blind),
@@ -222,7 +222,7 @@ def _beyond_words_verdict(held_out: BaselineComparison) -> Verdict:
         matters=MIN_AUROC_LEAD,
         over="topics",
     )
-    leaves_room = held_out.control.falls_short(1 - MIN_AUROC_LEAD)
+    leaves_room = held_out.control.is_surely_below(1 - MIN_AUROC_LEAD)
     return verdict.controlled(leaves_room, "The words leave no room for such a lead.")
 
 
@@ -236,7 +236,7 @@ def _speakers_verdict(held_out: BaselineComparison, found: ProbeChecks) -> Verdi
         "Either needs probes that beat the words alone, and that find the implied emotion on the user's last token.",
     )
     has_enough_emotions = found.reply.units >= MIN_UNITS
-    shows_on_user_end = found.user_end_auroc.exceeds(CHANCE_AUROC)
+    shows_on_user_end = found.user_end_auroc.is_surely_above(CHANCE_AUROC)
     verdict = _requiring_more_than_words(verdict, held_out)
     verdict = verdict.requiring(has_enough_emotions, f"A verdict needs {MIN_UNITS} of the bundled messages' emotions.")
     return verdict.requiring(shows_on_user_end, "Implied emotions do not surely show on the user's last token.")
@@ -244,5 +244,5 @@ def _speakers_verdict(held_out: BaselineComparison, found: ProbeChecks) -> Verdi
 
 def _requiring_more_than_words(verdict: Verdict, held_out: BaselineComparison) -> Verdict:
     """Make a verdict inconclusive unless the probes beat both word counts and chance on held-out stories."""
-    beat_words = held_out.lead.exceeds(0) and held_out.probes.exceeds(CHANCE_AUROC)
+    beat_words = held_out.lead.is_surely_above(0) and held_out.probes.is_surely_above(CHANCE_AUROC)
     return verdict.requiring(beat_words, "The probes were not shown to read more than words.")

@@ -100,7 +100,7 @@ def run(job: Job[SteeringSettings]) -> Steering:
 def _add_score(outputs: _Outputs, job: Job[SteeringSettings]) -> None:
     """Steer the anchor score, as "Negative Before Positive" does."""
     # Its steering vectors are a small share of the residual stream's norm, and bfloat16 would round them away.
-    numbers, verdicts, sweep, layer_map, notes = steer_score(job.model.in_float32(), job.study, job.store)
+    numbers, verdicts, sweep, layer_map, notes = steer_score(job.model.precise(), job.study, job.store)
     gc.collect()  # hooked models hold cycles, and the float32 twin is large
     outputs.numbers["score"] = numbers
     outputs.verdicts |= verdicts

@@ -258,7 +258,11 @@ def _describe_direction(rows: pd.DataFrame, reference: float) -> Shifts:
 
 
 def score_verdict(numbers: ScoreNumbers) -> Verdict:
-    """Decide whether the good-news direction beats the random ones. The unembedding is the positive control."""
+    """Decide whether the good-news direction beats the random ones at moving the anchor score.
+
+    That direction is the mean activation of good news less that of neutral texts, and the score is the log-probability
+    of positive next words less that of negative ones. Steering by those words' unembedding is the positive control.
+    """
     good = numbers.directions["good"]
     unembedding = numbers.directions["unembedding"]
     best_random = numbers.largest_random_delta
@@ -272,6 +276,6 @@ def score_verdict(numbers: ScoreNumbers) -> Verdict:
         "side. Does not hold if either lies short of it while the anchors' own unembedding passes it.",
     )
     has_enough_prompts = numbers.prompts is not None and numbers.prompts >= MIN_UNITS
-    control_passed = unembedding.delta_up.exceeds(best_random)
+    control_passed = unembedding.delta_up.is_surely_above(best_random)
     verdict = verdict.requiring(has_enough_prompts, f"A verdict needs {MIN_UNITS} different prompts.")
     return verdict.controlled(control_passed, "Even the unembedding does no better than chance at this layer.")
