@@ -67,6 +67,20 @@ def test_axes_probes_and_directions_of_format_2_give_what_they_gave():
     torch.testing.assert_close(me.Direction.load(v2 / "direction.safetensors").step, axes.valence.step)
 
 
+def test_results_of_format_3_open_whole_with_their_origins_and_an_own_section(tmp_path):
+    v3 = shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path / "v3")
+    flip = me.FlipTest.load(v3 / "flip")
+    patching = me.LayerDissociation.load(v3 / "patching")
+    for result, name in ((flip, "flip"), (patching, "patching")):
+        assert result.figures == json.loads((v3 / name / "result.json").read_text())["figures"]
+        for table in (v3 / name).glob("*.csv"):
+            assert len(getattr(result, table.stem)) == len(pd.read_csv(table))
+    assert patching.record.given == {"flip": flip.record.origin}
+
+    shutil.rmtree(v3 / "patching")  # whose plots are slow to draw
+    assert "The drop for each word" in write_report(v3).read_text(encoding="utf-8")
+
+
 def test_a_report_is_drawn_from_them(v1):
     assert write_report(v1).read_text(encoding="utf-8").count("<h2>") == 1 + len(RESULTS)
 
