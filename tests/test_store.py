@@ -158,7 +158,7 @@ def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_resul
         "gaps",
         "last-token",
         "grid",
-        "pushes",
+        "interventions",
         "replies",
         "perplexity",
         "judged",
