@@ -13,6 +13,7 @@ from mi_emotions.models.backend import Branch
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
+from mi_emotions.models.lens import with_eager_attention
 from mi_emotions.models.model import LEAK, Model
 
 SHORT = "Hi."
@@ -47,7 +48,7 @@ def _logits(model: Model) -> CheckOutcome:
         return True, "skipped: there is no plain model to compare with"
     ids = model.chat.prompt(LONG).ids
     with torch.no_grad():
-        plain = model.network(torch.tensor([ids], device=model.device)).logits[0, -1].float()
+        plain = with_eager_attention(model.network)(torch.tensor([ids], device=model.device)).logits[0, -1].float()
     hooked = HookedBackend(model.lens).score([[Branch(ids)]], LOG_PROBABILITIES)[0]
     return _agree(model, hooked, plain.log_softmax(-1), "hooked and plain logits")
 

@@ -26,6 +26,16 @@ def sharing_weights(network: nn.Module) -> Any:
     return copy.deepcopy(network, shared_tensors).eval()
 
 
+def with_eager_attention(network: nn.Module) -> Any:
+    """Return a copy on the same weights that uses eager attention.
+
+    That is the attention which defines a model. The faster kinds may leave something out, such as Gemma 2's soft cap.
+    """
+    twin = sharing_weights(network)
+    twin.set_attn_implementation("eager")
+    return twin
+
+
 def text_tower(network: PreTrainedModel) -> Any:
     """Return a multimodal model's language model alone, on the same weights, and any other model as it is."""
     text_config = network.config.get_text_config()
@@ -76,8 +86,7 @@ def bridge(network: Any, name: str) -> Any:
     from transformer_lens.model_bridge.sources import build_bridge_from_module  # a checked model may never need it
 
     try:
-        twin = sharing_weights(network)
-        twin.set_attn_implementation("eager")
+        twin = with_eager_attention(network)
         return build_bridge_from_module(twin, type(twin).__name__, hf_config=twin.config, model_name=name)
     except Exception as failure:  # an adapter of TransformerLens fails in its own way on a model that it does not fit
         if hardware.is_out_of_memory(failure):
