@@ -138,11 +138,11 @@ def rerun(
     dtype: Annotated[str | None, typer.Option(help="To match the record's dtype on other hardware.")] = None,
 ) -> None:
     """Compute a stored result again from its own record."""
-    from mi_emotions.framework.records import read_record
+    from mi_emotions.framework.records import RECORD, read_record
     from mi_emotions.framework.runner import study_of
 
     if file.is_dir():
-        file = file / "result.json"
+        file = file / RECORD
     old = read_record(file)
     study = study_of(old, file, model=model, out=out, device=device, dtype=dtype)
     [result] = _run(study, [EXPERIMENTS[old.experiment]], afresh=True)

@@ -65,7 +65,8 @@ class Actions:
         if "probes" in self.session.at_hand:
             table = bench.probes.emotions
             about["probes"] = table.loc[:, ["emotion", "auroc", "word_auroc", "beats_words"]].to_dict("records")
-            about["emotions"] += sorted(name for name in table["emotion"] if not bench.is_of_the_axes(name))
+            of_the_axes = bench.emotions_of_the_axes()
+            about["emotions"] += sorted(name for name in table["emotion"] if name.strip().lower() not in of_the_axes)
         if "features" in self.session.at_hand:
             about["features"] = bench.sae.d_sae
         yield about | {

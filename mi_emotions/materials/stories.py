@@ -29,6 +29,9 @@ ATTEMPTS = 4
 """How often the model is asked for a story before that story is given up."""
 SEED_STRIDE = 1_000_003
 """The distance between the sampling seeds that two consecutive values of `Study.seed` give one story."""
+IN_SAMPLE_NOTE = (
+    "Too few stories to hold any out, so every figure is in-sample: 12 topics, or 12 stories an emotion, are enough."
+)
 IRREGULAR = {"angry": ["anger(ed|s)?"], "sad": ["sadde(r|st|ned)"], "calm": ["calme(r|st)"]}
 """Patterns for the forms of an emotion word that its stem and the usual endings do not give."""
 SYSTEM = "You are a creative writer. Output only the story text."
@@ -189,8 +192,5 @@ def story_set(given: Sequence[Story], topics: Sequence[str] = (), notes: Sequenc
         notes.append(f"{len(given) - len(stories)} of {len(given)} stories repeat an earlier one, and were left out.")
     split = split_stories(stories, topics)
     if split.in_sample:
-        notes.append(
-            "Too few stories to hold any out, so every figure is in-sample: 12 topics, or 12 stories an emotion, "
-            "are enough."
-        )
+        notes.append(IN_SAMPLE_NOTE)
     return StorySet(stories, split, notes)

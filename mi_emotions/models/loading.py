@@ -144,7 +144,7 @@ def load_source(source: Source, device: str, dtype: str, tokenizer: Any = None, 
 def _read_network(source: Source, tokenizer: Any, dtype: torch.dtype, device_map: str | torch.device) -> Any:
     """Return the transformers model in the source's files. An adapter is applied to the class it was trained on."""
     adapter = adapters.read_adapter(source) if source.base else {}
-    adapts_multimodal_class = adapters.is_multimodal(adapter) and _is_multimodal(source)
+    adapts_multimodal_class = adapters.is_multimodal(adapter) and source.is_multimodal()
     base = source if source.base is None else source.base
     network, report = base.pretrained(
         AutoModelForImageTextToText if adapts_multimodal_class else _auto_class(source),
@@ -194,14 +194,9 @@ def _bridged(model: Model) -> Model:
     return model
 
 
-def _is_multimodal(source: Source) -> bool:
-    config = source.config()
-    return config.get_text_config() is not config
-
-
 def _auto_class(source: Source) -> Any:
     """Return the class of transformers that loads this source: the one for causal language models, where it can."""
-    is_only_multimodal = _is_multimodal(source) and type(source.config()) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_only_multimodal = source.is_multimodal() and type(source.config()) not in MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForImageTextToText if is_only_multimodal else AutoModelForCausalLM
 
 

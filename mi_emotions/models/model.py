@@ -229,7 +229,7 @@ class Model(Network):
         """Return `metric` of the logits after each request's prompt, as `score` does, with each request's own edits."""
         requests = self._prepared_requests(requests, max_new_tokens=1, temperature=0)
         metric = _as_metric(metric)
-        longest = max(len(request.prompt.ids) for request in requests)
+        longest = _max_prompt_length(requests)
         scores = []
         for batch in even_chunks(requests, self.batch_size(longest)):
             decode, tokens = start(self.backend, batch, steps=1)

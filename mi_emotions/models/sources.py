@@ -45,6 +45,11 @@ class Source:
             return self.base.config()
         return self._read(AutoConfig, self.folder)
 
+    def is_multimodal(self) -> bool:
+        """Whether the language model is only one part of what the files hold."""
+        config = self.config()
+        return config.get_text_config() is not config
+
     def file(self, name: str, may_download: bool = True) -> Path | None:
         """Return the path of one of the model's files, if it has it. The hub is asked only until it has answered."""
         if self.on_hub and may_download and try_to_load_from_cache(self.location, name, revision=self.revision) is None:

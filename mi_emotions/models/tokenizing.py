@@ -79,8 +79,7 @@ def _template_elsewhere(source: Source, tokenizer: PreTrainedTokenizerBase) -> s
     A base model has none. A chat model that has none is refused.
     """
     is_for_chat = bool(CHAT_NAME.search(source.name)) or tokenizer.eos_token in TURN_ENDS
-    config = source.config()
-    may_download = is_for_chat or config.get_text_config() is not config  # the latter is a multimodal model
+    may_download = is_for_chat or source.is_multimodal()
     template = _template_in_files(source, may_download)
     if template:
         return template

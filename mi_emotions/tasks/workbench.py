@@ -286,10 +286,13 @@ class Workbench:
             typical_activations = torch.cat([residuals[-REFERENCE_TOKENS:] for residuals in by_prompt])
         return dictionary.feature(index, dictionary.peak(index), typical_activations)
 
+    def emotions_of_the_axes(self) -> Sequence[str]:
+        """Return the emotions that the axes have, or would have if they were fitted now."""
+        return self.axes.emotions if self.has(CIRCUMPLEX) else self.study.emotion_names()
+
     def is_of_the_axes(self, emotion: str) -> bool:
         """Whether an emotion's vector comes from the axes. Any other comes from the probes."""
-        names = self.axes.emotions if self.has(CIRCUMPLEX) else self.study.emotion_names()
-        return emotion.strip().lower() in names
+        return emotion.strip().lower() in self.emotions_of_the_axes()
 
     def emotion(self, name: str) -> Direction:
         """Return an emotion's vector, from the axes if they have it and otherwise from the probes."""

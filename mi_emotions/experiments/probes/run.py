@@ -24,7 +24,7 @@ from mi_emotions.experiments.probes.result import Probes, ProbesNumbers
 from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.settings import with_keywords
 from mi_emotions.framework.study import Study
-from mi_emotions.materials.stories import get_stories
+from mi_emotions.materials.stories import IN_SAMPLE_NOTE, get_stories
 from mi_emotions.methods.auroc import own_label_placements
 from mi_emotions.methods.geometry import Emotions, group_means
 from mi_emotions.methods.probes import (
@@ -204,7 +204,7 @@ def _emotional_stories(job: Job[ProbesSettings]) -> _Corpus:
         labels=labels[has_emotion],
         units=story_set.split.units[has_emotion],
         # The probes hold out each unit in turn, so their figures are not in-sample even where the split's are.
-        notes=[note for note in story_set.notes if "in-sample" not in note],
+        notes=[note for note in story_set.notes if note != IN_SAMPLE_NOTE],
     )
 
 
