@@ -70,6 +70,8 @@ check-ci: .venv/installed-dev
 	@$(PIP) --editable .
 	@touch $@
 
+# The tests read real chat templates from the files of trl, and never import it.
 .venv/installed-%: .venv/installed
 	@$(PIP) --editable '.[$*]'
+	@$(if $(filter dev,$*),$(PIP) --no-deps trl)
 	@touch $@

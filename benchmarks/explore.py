@@ -61,7 +61,7 @@ def main(model: str = "smollm2-360m", out: Path = Path("results")):
         waits = []
         for tab in (f"{len(messages)} {n}" for n in range(REPEATS)):
             if len(messages) > 1:  # as the page does once a reply has ended
-                client.post("/key/prepare", json={"messages": messages[:-1], "tab": tab}).get_data()
+                client.post("/key/read", json={"messages": messages[:-1], "tab": tab}).get_data()
             waits.append(token_times(messages, tab)[0])
         ours, plain = median(waits), plain_pass(bench.model(), messages)
         row[f"turn_{len(messages) // 2 + 1}"] = {"seconds": ours, "over_plain": ours / plain}

@@ -8,11 +8,12 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.timing import bridges, counting_products, peak_flops, race
 from mi_emotions import Study
 from mi_emotions.data import builtin
-from mi_emotions.data.conversations import Message
+from mi_emotions.data.conversations import Conversation, Message
 from mi_emotions.methods.outliers import token_mean
-from mi_emotions.methods.readouts import SHARD_PROMPTS, pool
+from mi_emotions.methods.readouts import SHARD_PROMPTS, pool, pool_forks
 from mi_emotions.models.agreement import relative_error
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.turn_prompts import turn_prompts
 from mi_emotions.store import chunks
 
 SETTINGS, BATCH, TURNS = Study().circumplex, 13, 20
@@ -30,11 +31,9 @@ def with_cache(bridge, prompts, layers, size):
     return torch.stack(pooled, dim=1)
 
 
-def _race(model, prompts, layers, size, name, are_turns=False):
+def _race(model, ours, prompts, layers, size, name):
     peers = {name + how: partial(with_cache, one, prompts, layers, size) for how, one in bridges(model).items()}
-    return race(
-        lambda: torch.stack(pool(model, prompts, layers, are_turns)), peers, relative_error, model.tolerance * 2
-    )
+    return race(lambda: torch.stack(ours()), peers, relative_error, model.tolerance * 2)
 
 
 def _stories(model, count):
@@ -52,7 +51,7 @@ def require_agreement(model_in_float32):
 
 def capture(model):
     prompts, layers = _stories(model, SHARD_PROMPTS), range(model.n_layers)
-    row = _race(model, prompts, layers, BATCH, "`run_with_cache` in batches")
+    row = _race(model, partial(pool, model, prompts, layers), prompts, layers, BATCH, "`run_with_cache` in batches")
     with counting_products() as counts:
         pool(model, prompts, layers)
     share = counts[model.dtype] / row["seconds"] / peak_flops(model.dtype, model.device)
@@ -61,7 +60,8 @@ def capture(model):
 
 def conversation(model):
     texts = [story.text for story in builtin.wide_stories()[::40][:TURNS]]
-    chat = [Message(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)]
-    prompts = [model.chat.turn(chat[: at + 1], SETTINGS.question, SETTINGS.cue) for at in range(TURNS)]
-    row = _race(model, prompts, [3 * model.n_layers // 4], 1, "`run_with_cache` for each turn", True)
+    chat = Conversation(tuple(Message(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)))
+    tree = turn_prompts(model.chat, chat, chat.parts(), SETTINGS.question, SETTINGS.cue)
+    prompts, layers = [tree.whole(fork) for fork in tree.forks], [3 * model.n_layers // 4]
+    row = _race(model, partial(pool_forks, model, [tree], layers), prompts, layers, 1, "`run_with_cache` for each turn")
     return row | {"work": f"Conversation: {TURNS} turns, each cued, {len(prompts[-1].ids):,} tokens in all"}

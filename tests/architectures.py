@@ -1,128 +1,19 @@
 """One tiny random-weight model, tokenizer and chat template for each architecture that users are likely to bring.
 
-The templates behave like the published ones for plain text. Their default system prose is ours, and shorter.
+The templates are the published ones. OLMo 2's is not at hand, so it has TinyLlama's, which has the same markup.
 """
 # ruff: noqa: C408
 
 import copy
 import dataclasses
 import functools
-import re
 from pathlib import Path
 
 import tiny
 import torch
 import transformers
+from templates import real
 from tokenizers import AddedToken, processors
-
-# fmt: off
-# Templates. Whitespace between tags is dropped by `_template`, so all output comes from {{ }}.
-_SYSTEM = """{% set given = messages[0].role == 'system' %} {% set system = messages[0].content if given else '' %}
-{% set turns = messages[1:] if given else messages %}"""
-_ALTERNATE = """{% for m in turns %}
-{% if m.role != loop.cycle('user', 'assistant') %} {{ raise_exception('Conversation roles must alternate') }}
-{% endif %} {% endfor %}"""
-_GEMMA2 = """{% if messages[0].role == 'system' %} {{ raise_exception('System role not supported') }} {% endif %}"""
-_GEMMA4 = _SYSTEM + r"""{{ bos_token }}
-{% if given or enable_thinking %}
-  {{ '<|turn>system\n' ~ ('<|think|>\n' if enable_thinking else '') ~ system | trim ~ '<turn|>\n' }}
-{% endif %}
-{% for m in turns %}
-  {% set said %} {% for part in m.content.split('<channel|>') %} {{ part.split('<|channel>')[0] }} {% endfor %}
-  {% endset %}
-  {{ '<|turn>' ~ ('model\n' ~ said | trim if m.role == 'assistant' else m.role ~ '\n' ~ m.content | trim) }}
-  {{ '<turn|>\n' }}
-{% endfor %}
-{% if add_generation_prompt %} {{ '<|turn>model\n' }} {% endif %}"""
-_GEMMA4_LARGE = _GEMMA4 + r"""
-{% if add_generation_prompt and not enable_thinking %} {{ '<|channel>thought\n<channel|>' }} {% endif %}"""
-_QWEN3 = r"""{% set asked = namespace(at=messages | length) %}
-{% for m in messages %} {% if m.role == 'user' %} {% set asked.at = loop.index %} {% endif %} {% endfor %}
-{% if newer and asked.at == messages | length and messages[-1].role != 'user' %}
-  {{ raise_exception('There is no user message') }}
-{% endif %}
-{% for m in messages %}
-  {% if newer and m.role == 'system' and not loop.first %} {{ raise_exception('System must come first') }} {% endif %}
-  {% set text = m.content | trim if newer else m.content %} {% set thought = m.reasoning_content or '' %}
-  {% if m.role == 'assistant' and m.reasoning_content is not string and '</think>' in text %}
-    {% set thought = text.split('</think>')[0].split('<think>')[-1] %}
-    {% set text = text.split('</think>')[-1].lstrip('\n') %}
-  {% endif %}
-  {% set thought = thought | trim if newer else thought.strip('\n') %}
-  {% if m.role == 'assistant' and loop.index > asked.at and (newer or loop.last or thought) %}
-    {% set text = '<think>\n' ~ thought ~ '\n</think>\n\n' ~ text.lstrip('\n') %}
-  {% endif %}
-  {{ '<|im_start|>' ~ m.role ~ '\n' ~ text ~ '<|im_end|>\n' }}
-{% endfor %}
-{% if add_generation_prompt %} {{ '<|im_start|>assistant\n' }}
-  {{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' if newer else '' }}
-{% endif %}"""
-_R1 = r"""{{ bos_token }}
-{% for m in messages if m.role == 'system' %} {{ m.content if loop.last else '' }} {% endfor %}
-{% for m in messages if m.role != 'system' %}
-{{ '<｜User｜>' ~ m.content if m.role == 'user' else '<｜Assistant｜>' ~ m.content.split('</think>')[-1] ~ eos_token }}
-{% endfor %}
-{% if add_generation_prompt %} {{ '<｜Assistant｜><think>\n' }} {% endif %}"""
-_MISTRAL = _SYSTEM + _ALTERNATE + r"""{{ bos_token }}
-{% for m in turns %} {% set text = (system ~ '\n\n' if given and loop.first else '') ~ m.content %}
-  {{ ' [INST] ' ~ text ~ ' [/INST]' if m.role == 'user' else ' ' ~ text ~ eos_token }}
-{% endfor %}"""
-_MISTRAL3 = _SYSTEM + _ALTERNATE + r"""{{ bos_token ~ '[SYSTEM_PROMPT]' }}
-{{ system if given else 'You are Mistral. Today is ' ~ strftime_now('%Y-%m-%d') ~ '.' }} {{ '[/SYSTEM_PROMPT]' }}
-{% for m in turns %} {{ '[INST]' ~ m.content ~ '[/INST]' if m.role == 'user' else m.content ~ eos_token }}
-{% endfor %}"""
-_PHI3 = r"""{% for m in messages if m.content or m.role != 'system' %}
-{{ '<|' ~ m.role ~ '|>\n' ~ m.content ~ '<|end|>\n' }} {% endfor %}
-{{ '<|assistant|>\n' if add_generation_prompt else eos_token }}"""
-_OLMO2 = r"""{{ bos_token }}
-{% for m in messages %} {{ '<|' ~ m.role ~ '|>\n' ~ m.content }}
-  {{ '\n' if m.role != 'assistant' else eos_token if loop.last else eos_token ~ '\n' }}
-{% endfor %}
-{% if add_generation_prompt %} {{ '<|assistant|>\n' }} {% endif %}"""
-_OLMO3 = r"""{% if 'system' not in messages | map(attribute='role') %}
-  {{ '<|im_start|>system\nYou are an assistant without functions. <functions></functions><|im_end|>\n' }}
-{% endif %}
-{% for m in messages %} {{ '<|im_start|>' ~ m.role ~ '\n' ~ m.content }}
-  {{ eos_token if m.role == 'assistant' and loop.last else '<|im_end|>\n' }}
-{% endfor %}
-{% if add_generation_prompt %} {{ '<|im_start|>assistant\n' }} {% endif %}"""
-_SMOLLM3 = _SYSTEM + r"""
-{% set thinks = '/no_think' not in system and ('/think' in system or enable_thinking | default(true)) %}
-{% set custom = system.replace('/no_think', '').replace('/think', '').rstrip() %}
-{% set opening = '<|im_start|>assistant\n' ~ ('' if thinks else '<think>\n\n</think>\n') %}
-{{ '<|im_start|>system\n' }}
-{% if '/system_override' in system %} {{ custom.replace('/system_override', '').rstrip() ~ '<|im_end|>\n' }}
-{% else %} {# Without tools, the published template leaves this turn unclosed. #}
-  {{ '## Metadata\n\nToday Date: ' ~ strftime_now('%d %B %Y') ~ '\nReasoning Mode: ' }}
-  {{ ('/think' if thinks else '/no_think') ~ '\n\n## Custom Instructions\n\n' }}
-  {{ (custom or 'You are SmolLM.' ~ (' Reason as <think> this </think>, then answer.' if thinks else '')) ~ '\n\n' }}
-{% endif %}
-{% for m in turns if m.role != 'system' %}
-  {{ '<|im_start|>user\n' ~ m.content if m.role == 'user' else opening ~ m.content.lstrip('\n') }} {{ '<|im_end|>\n' }}
-{% endfor %}
-{% if add_generation_prompt %} {{ opening }} {% endif %}"""
-_OSS = _SYSTEM + r"""
-{{ '<|start|>system<|message|>You are an assistant.\nCurrent date: ' ~ strftime_now('%Y-%m-%d') ~ '\n\nReasoning: ' }}
-{{ reasoning_effort | default('medium') ~ '\n\n# Valid channels: analysis, commentary, final.<|end|>' }}
-{% if system %} {{ '<|start|>developer<|message|># Instructions\n\n' ~ system ~ '\n\n<|end|>' }} {% endif %}
-{% for m in turns %} {% set closing = loop.last and not add_generation_prompt %}
-  {% if m.role == 'user' %} {{ '<|start|>user<|message|>' ~ m.content ~ '<|end|>' }}
-  {% elif m.role == 'assistant' %}
-    {% for channel in ('analysis', 'final') if '<|channel|>' ~ channel ~ '<|message|>' in m.content %}
-      {{ raise_exception('Channel tags do not belong in content') }}
-    {% endfor %}
-    {% if closing and 'thinking' in m %}
-      {{ '<|start|>assistant<|channel|>analysis<|message|>' ~ m.thinking ~ '<|end|>' }}
-    {% endif %}
-    {{ '<|start|>assistant<|channel|>final<|message|>' ~ m.content ~ ('<|return|>' if closing else '<|end|>') }}
-  {% endif %}
-{% endfor %}
-{% if add_generation_prompt %} {{ '<|start|>assistant' }} {% endif %}"""
-# fmt: on
-
-
-def _template(source):
-    return re.sub(r"(?<=[%}#]\})\s+(?=\{[%{#])", "", source.strip())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,7 +34,7 @@ class Architecture:
     model_type: str
     config: dict
     vocabulary: Vocabulary
-    template: str | None
+    template: str | None  # Its name among the real ones.
     answer_begins: str  # How a prompt must end for the next token to be the first of the visible answer.
     wrapper: tuple | None = None  # (model type, config) of the multimodal model. Token ids are given as tokens.
 
@@ -198,7 +89,7 @@ def _tokenizer(architecture):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_input_names=["input_ids", "attention_mask"],
-        chat_template=template and _template(template),
+        chat_template=template and real(template),
         padding_side=words.padding_side,
         **{f"{role}_token": words.named.get(role) for role in ("bos", "eos", "pad", "unk")},
     )
@@ -258,65 +149,67 @@ _CLOSED = "<think>\n\n</think>\n\n"
 ARCHITECTURES = {
     "Gemma 2": Architecture(
         "gemma2", dict(_GEMMA, query_pre_attn_scalar=12, attn_logit_softcapping=3.0, final_logit_softcapping=5.0),
-        _V["gemma"], _GEMMA2 + tiny._GEMMA_TEMPLATE, _MODEL),
-    "Gemma 3": Architecture(*tiny._CONFIGS["gemma"], _V["gemma"], tiny._GEMMA_TEMPLATE, _MODEL),
+        _V["gemma"], "gemma", _MODEL),
+    "Gemma 3": Architecture(*tiny._CONFIGS["gemma"], _V["gemma"], "gemma3", _MODEL),
     "Gemma 3 multimodal": Architecture(
         "gemma3_text", dict(tiny._CONFIGS["gemma"][1], rope_scaling=dict(rope_type="linear", factor=8.0)),
-        _V["gemma"], tiny._GEMMA_TEMPLATE, _MODEL, ("gemma3", dict(
+        _V["gemma"], "gemma3", _MODEL, ("gemma3", dict(
             vision_config=dict(_TOWER, image_size=16, vision_use_head=False), mm_tokens_per_image=4,
             boi_token_index="<start_of_image>", eoi_token_index="<end_of_image>",
             image_token_index="<image_soft_token>"))),
     "Gemma 3n": Architecture(
         "gemma3n_text", dict(_PER_LAYER, laurel_rank=4, activation_sparsity_pattern=[0.95, 0.0, 0.0, 0.0]),
-        _V["gemma"], tiny._GEMMA_TEMPLATE, _MODEL),
+        _V["gemma"], "gemma3", _MODEL),
     "Gemma 4 E2B": Architecture(
         "gemma4_text", dict(_PER_LAYER, num_key_value_heads=1, global_head_dim=32, use_double_wide_mlp=True),
-        _V["gemma4"], _GEMMA4, "<|turn>model\n", _GEMMA4_WRAPPER),
+        _V["gemma4"], "gemma4_v5", "<|turn>model\n", _GEMMA4_WRAPPER),
     "Gemma 4 dense": Architecture(
         "gemma4_text", dict(_GEMMA, hidden_size_per_layer_input=0, global_head_dim=32, attention_k_eq_v=True,
                             num_global_key_value_heads=1, final_logit_softcapping=5.0,
                             use_bidirectional_attention="vision"),
-        _V["gemma4"], _GEMMA4_LARGE, "<|turn>model\n<|channel>thought\n<channel|>", _GEMMA4_WRAPPER),
+        _V["gemma4"], "gemma4_v10", "<|turn>model\n<|channel>thought\n<channel|>", _GEMMA4_WRAPPER),
     "Llama": Architecture(
-        *tiny._CONFIGS["llama"], _V["llama"], tiny._LLAMA_TEMPLATE,
+        *tiny._CONFIGS["llama"], _V["llama"], "llama3_2",
         "<|start_header_id|>assistant<|end_header_id|>\n\n"),
-    "Qwen2.5": Architecture(*tiny._CONFIGS["qwen2"], _V["qwen2"], tiny._QWEN_TEMPLATE, _ASSISTANT),
-    "Qwen3": Architecture("qwen3", dict(_TIED, head_dim=16), _V["qwen3"], _QWEN3, _ASSISTANT + _CLOSED),
+    "Qwen2.5": Architecture(*tiny._CONFIGS["qwen2"], _V["qwen2"], "qwen2_5", _ASSISTANT),
+    "Qwen3": Architecture("qwen3", dict(_TIED, head_dim=16), _V["qwen3"], "qwen3", _ASSISTANT + _CLOSED),
     "Qwen3 MoE": Architecture(
         "qwen3_moe", dict(_UNTIED, head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16,
                           norm_topk_prob=True),
-        _V["qwen3"], _QWEN3, _ASSISTANT + _CLOSED),
+        _V["qwen3"], "qwen3", _ASSISTANT + _CLOSED),
     "Qwen3.5": Architecture(
         "qwen3_5_text", dict(
             _TIED, head_dim=32, layer_types=["linear_attention"] * 3 + ["full_attention"], linear_key_head_dim=8,
             linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4, rope_parameters=dict(
                 rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[2, 1, 1],
                 mrope_interleaved=True)),
-        _V["qwen3"], "{% set newer = true %}" + _QWEN3, _ASSISTANT + _CLOSED, ("qwen3_5", dict(
+        _V["qwen3"], "qwen3_5_think", _ASSISTANT + _CLOSED, ("qwen3_5", dict(
             vision_config=dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=4,
                                out_hidden_size=32, num_position_embeddings=16),
             image_token_id="<|image_pad|>", video_token_id="<|video_pad|>",
             vision_start_token_id="<|vision_start|>", vision_end_token_id="<|vision_end|>"))),
     "DeepSeek-R1 distil": Architecture(
-        "qwen2", dict(tiny._CONFIGS["qwen2"][1], tie_word_embeddings=False), _V["r1"], _R1,
+        "qwen2", dict(tiny._CONFIGS["qwen2"][1], tie_word_embeddings=False), _V["r1"], "deepseek_r1_distill",
         "<｜Assistant｜>" + _CLOSED),
-    "Mistral": Architecture("mistral", dict(_UNTIED, sliding_window=8), _V["mistral"], _MISTRAL, " [/INST]"),
+    "Mistral": Architecture("mistral", dict(_UNTIED, sliding_window=8), _V["mistral"], "mistral", " [/INST]"),
     "Mistral 3": Architecture(
-        "mistral", dict(_UNTIED, head_dim=16, sliding_window=None), _V["mistral3"], _MISTRAL3, "[/INST]",
+        "mistral", dict(_UNTIED, head_dim=16, sliding_window=None), _V["mistral3"], "mistral_medium_3_5",
+        "[/INST]",
         ("mistral3", dict(vision_config=dict(_TOWER, model_type="pixtral", image_size=16), image_token_index="[IMG]"))),
     "Phi-3": Architecture(
         "phi3", dict(_UNTIED, num_key_value_heads=4, sliding_window=8, original_max_position_embeddings=2048),
-        _V["phi3"], _PHI3, "<|assistant|>\n"),
-    "OLMo 2": Architecture("olmo2", dict(_UNTIED, num_key_value_heads=4), _V["olmo2"], _OLMO2, "<|assistant|>\n"),
+        _V["phi3"], "phi3", "<|assistant|>\n"),
+    "OLMo 2": Architecture("olmo2", dict(_UNTIED, num_key_value_heads=4), _V["olmo2"], "tinyllama", "<|assistant|>\n"),
     "OLMo 3": Architecture(
-        "olmo3", dict(_UNTIED, **_WINDOWS, num_key_value_heads=4, rope_scaling=_YARN), _V["olmo3"], _OLMO3, _ASSISTANT),
+        "olmo3", dict(_UNTIED, **_WINDOWS, num_key_value_heads=4, rope_scaling=_YARN), _V["olmo3"],
+        "olmo3_instruct", _ASSISTANT),
     "SmolLM3": Architecture(
-        "smollm3", dict(_TIED, no_rope_layers=[1, 0, 1, 0]), _V["smollm3"], _SMOLLM3,
+        "smollm3", dict(_TIED, no_rope_layers=[1, 0, 1, 0]), _V["smollm3"], "smollm3",
         _ASSISTANT + "<think>\n\n</think>\n"),
     "gpt-oss": Architecture(
         "gpt_oss", dict(_UNTIED, **_WINDOWS, head_dim=16, intermediate_size=32, num_local_experts=4,
                         num_experts_per_tok=2, rope_parameters=dict(_YARN, truncate=False)),
-        _V["oss"], _OSS, "<|start|>assistant<|channel|>final<|message|>"),
+        _V["oss"], "gptoss", "<|start|>assistant<|channel|>final<|message|>"),
     "Pythia": Architecture(
         "gpt_neox", dict(tiny._SMALL, tie_word_embeddings=False, rotary_pct=0.25, use_parallel_residual=True),
         _V["pythia"], None, ""),

@@ -3,7 +3,10 @@
 import json
 import shutil
 from pathlib import Path
+from random import Random
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -15,10 +18,15 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mi_emotions as me
-from mi_emotions.data.conversations import messages_of
+from mi_emotions.data.messages import conversation_of
 from mi_emotions.data.texts import Texts
+from mi_emotions.models.chat import Prompt, TurnSpan
 from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
+from mi_emotions.models.kv_cache import KVCache
+from mi_emotions.models.prompt_trees import Fork, PromptTree
+from mi_emotions.models.template import Template
+from mi_emotions.models.turn_prompts import turn_prompts
 
 TEXTS = [
     "The boiler broke again.",
@@ -29,33 +37,15 @@ TEXTS = [
 ]
 
 
+AGENT_STEP = [
+    {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]},
+    {"role": "tool", "tool_call_id": "a", "content": "Nothing."},
+]
+
+
 def chat(texts=TEXTS, system=None):
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
     return [{"role": "system", "content": system}] * bool(system) + turns
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@given(
-    st.lists(st.sampled_from([*TEXTS, "assistant", " 😀 naïve\n\nb ", "model"]), min_size=1, max_size=6),
-    st.sampled_from([None, "Be brief."]),
-)
-def test_ids_are_the_templates_and_each_token_knows_its_turn(family, texts, system):
-    messages, model, tokenizer = chat(texts, system), wrapped(family), wrapped(family).chat.tokenizer
-    prefill = messages[-1]["content"] * (len(texts) % 2 == 0)
-    whole = tokenizer.apply_chat_template(
-        messages[: len(messages) - bool(prefill)], add_generation_prompt=True, date_string="26 Jul 2024", tokenize=False
-    )
-    (prompt,) = model.prompts(messages)
-    assert list(prompt.ids) == tokenizer.encode(whole + prefill, add_special_tokens=False)
-    for at, message in enumerate(messages):
-        own = [token for token, turn in zip(prompt.ids, prompt.token_turns, strict=True) if turn == at]
-        assert tokenizer.decode(own).strip() == message["content"].strip()
-        assert prompt.token_roles[prompt.turns[at].start] == message["role"]
-        assert (
-            at == 0
-            or system
-            or set(prompt.ids[prompt.turns[at - 1].stop : prompt.turns[at].start]) & model.chat.controls
-        )
 
 
 def test_a_control_token_in_a_message_stays_text(model):
@@ -73,20 +63,43 @@ def test_a_conversation_goes_wherever_a_text_does(model):
     assert "".join(model.stream(one, 6)) == reply and model.generate(chat([TEXTS[0], "Oh"]), 6)[0] != reply
 
 
-@pytest.mark.parametrize("name", ["Gemma 3", "Llama", "Qwen2.5", "Qwen3", "GPT-2"])
+def tree_of(model, messages):
+    conversation = conversation_of(messages)
+    parts = [part for part in conversation.parts() if part.is_readable]
+    return turn_prompts(model.chat, conversation, parts, "Well?", "It is")
+
+
+def assert_walks_plainly(model, trees, kv_cache=None):
+    found = dict(model.walk(trees, [1, 3], kv_cache))
+    expected = dict(HookedBackend(model.lens).walk(trees, [HookSite(1), HookSite(3)]))
+    assert len(found) == sum(len(tree.forks) for tree in trees)
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Gemma 2", "Gemma 3", "Llama", "Mistral", "Qwen3", "GPT-2"])
 @pytest.mark.parametrize("pack_rows", [1024, 60])
 def test_walking_the_turns_equals_running_each_alone(name, pack_rows):
     model = me.load(ARCHITECTURES[name].model(), tokenizer=ARCHITECTURES[name].tokenizer())
-    model.packed.pack_rows, messages = pack_rows, messages_of(chat(TEXTS + TEXTS[::-1], "Be brief."))
-    prompts = [
-        model.chat.turn(messages[:end], "Well?", "It is") for end in range(2, len(messages) + 1)
-    ] + model.prompts("Hi.")
-    assert_close(
-        list(model.walk(prompts, [1, 3])),
-        list(HookedBackend(model.lens).walk(prompts, [HookSite(1), HookSite(3)])),
-        atol=1e-4,
-        rtol=1e-4,
-    )
+    model.packed.pack_rows = pack_rows
+    talk = chat(TEXTS + TEXTS[::-1], "Be brief.")
+    whole_texts = [PromptTree.of_parts(prompt) for prompt in model.prompts(["Hi.", talk])]
+    assert_walks_plainly(model, [tree_of(model, talk), tree_of(model, talk[:2]), *whole_texts])
+
+
+@given(st.integers(0, 999), st.sampled_from([3, 8, 40]))
+def test_any_tree_is_walked_rightly_from_any_cache(seed, pack_rows):
+    model, random = wrapped("gemma"), Random(seed)
+    trunk = tuple(random.choices(range(10, 14), k=30))
+    forks = []
+    for n_shared in random.choices(range(1, 31), k=5):
+        tail = tuple(random.choices(range(10, 14), k=random.choice([0, 1, 6])))
+        start, stop = sorted(random.choices(range(n_shared + len(tail) + 1), k=2))
+        forks.append(Fork(n_shared, tail, TurnSpan("user", start, stop)))
+    kv_cache = KVCache()
+    with mock.patch.object(model.packed, "pack_rows", pack_rows):
+        list(model.walk([PromptTree(Prompt((*trunk[: random.randrange(31)], 20), 0, 0))], [], kv_cache))
+        assert_walks_plainly(model, [PromptTree(Prompt(trunk, 0, 0), tuple(forks))], kv_cache)
+    assert kv_cache.ids == trunk
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -108,13 +121,23 @@ def test_no_later_turn_affects_an_earlier_one(family, study):
     )
 
 
-def test_the_work_grows_with_the_length_of_a_conversation_not_its_square(model, study):
-    axes, rows = me.circumplex(model, study).axes, []
+@pytest.mark.parametrize("step", [chat(TEXTS[:2]), AGENT_STEP], ids=["chat", "agent"])
+def test_c11_the_work_grows_with_the_length_of_a_conversation_not_its_square(step, model, study, monkeypatch):
+    axes, rows, characters = me.circumplex(model, study).axes, [], []
+    render = Template._run
+    monkeypatch.setattr(Template, "_run", lambda *given, **named: counted(render(*given, **named)))
+
+    def counted(text):
+        characters.append(len(text))
+        return text
+
+    def work(n_steps):
+        rows.clear(), characters.clear()
+        me.read(model, axes, [*chat(TEXTS[:2]), *step * n_steps])
+        return np.array([sum(rows), sum(characters)])
+
     with model.packed.backbone.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
-        me.read(model, axes, chat(TEXTS[:4] * 2))
-        short = sum(rows)
-        me.read(model, axes, chat(TEXTS[:4] * 20))
-    assert sum(rows) - short < 11 * short
+        assert (work(20) < 11 * work(2)).all()
 
 
 @pytest.mark.parametrize(
@@ -152,13 +175,13 @@ def test_json_lines_and_a_table_of_turns_give_the_same_rows(stored):
     cli("read", "chats.jsonl", "--csv", "turns.csv", "--html", "turns.html", "--unchecked", *stored)
     turns, page = pd.read_csv("turns.csv"), Path("turns.html").read_text()
     assert (
-        ",".join(turns) == "conversation,turn,role,text,valence,arousal,emotion"
+        ",".join(turns) == "conversation,turn,role,text,system_prompt,valence,arousal,emotion"
         and turns["conversation"].tolist() == [0] * 5 + [1] * 2
     )
     assert page.count("<img") == 2 and "Turn 5, user" in page and "</script><b>" not in page
     rows = [
         {"Conversation": name, "Role": m["role"].title(), "Content": m["content"]}
-        for name, one in (("a", chat(system="Be brief.")), ("b", chat(["</script><b>", "=1"])))
+        for name, one in ((0, chat(system="Be brief.")), (1, chat(["</script><b>", "=1"])))
         for m in one
     ]
     pd.DataFrame(rows).to_csv("table.csv", sep=";", index=False)
@@ -180,12 +203,7 @@ def test_json_lines_and_a_table_of_turns_give_the_same_rows(stored):
             "row 2: a conversation needs `messages`",
         ),
         ("a.csv", "conversation,role,text\n1,user,a\n2,user,b\n1,assistant,c\n", "keep its rows together"),
-        ("a.csv", "conversation,turn,role,text\n1,1,assistant,a\n1,0,user,b\n", "out of order"),
-        (
-            "a.csv",
-            "role,content\nuser,a\nuser,b\nuser,c\n",
-            "conversation 0, turn 2: This model's chat template refuses",
-        ),
+        ("a.csv", "conversation,turn,role,text\n1,1,assistant,a\n1,0,user,b\n1,1,user,c\n", "out of order"),
     ],
 )
 def test_a_bad_file_of_conversations_gets_one_message(name, content, message, stored):
@@ -207,7 +225,7 @@ def test_a_transcript_may_pass_4096_tokens():
 
 def test_a_records_own_fields_are_kept_on_each_of_its_turns(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"id": 7, "text": "x", "messages": chat(["Hi.", "Hello."])}, indent=1))
-    assert [(row.cells["id"], row.cells["input_text"], row.text) for row in Texts(tmp_path / "a.json")] == [
+    assert [(row.cells["id"], row.cells["input_text"], row.text) for row in Texts(tmp_path / "a.json").rows()] == [
         ("7", "x", "Hi."),
         ("7", "x", "Hello."),
     ]

@@ -43,7 +43,7 @@ def test_each_place_is_steered_and_no_other(family, where):
         cached, patched = model.cache([CHAT], [1])[1][0], model.patch([CHAT], [CHAT], lambda x: x).clean[0]
         edits = model.edits
     ids, last = [*prompt.ids, *reply], len(prompt.ids) - 1
-    own = [at for at, role in enumerate(prompt.token_roles) if role == where]
+    own = [at for span in prompt.turns if span.role == where for at in range(span.start, span.stop)]
     positions = {
         "reply": range(last, len(ids)),
         "all": range(len(ids)),

@@ -12,9 +12,9 @@ from test_conversations import chat
 import mi_emotions as me
 from mi_emotions.explore.actions import Actions
 from mi_emotions.explore.server import application, listen
-from mi_emotions.models.backend import KVCache
 from mi_emotions.models.generation import Request, stream_tokens
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.tasks.chatting import ChatSession
 from mi_emotions.tasks.workbench import Workbench
 

@@ -14,7 +14,7 @@ from test_conversations import chat
 from torch.testing import assert_close
 
 import mi_emotions as me
-from mi_emotions.data.conversations import messages_of
+from mi_emotions.data.messages import conversation_of
 from mi_emotions.models import hardware, network
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.models.generation import Request, generate_tokens
@@ -109,7 +109,7 @@ def test_a_long_reply_from_a_growing_cache_equals_running_the_whole_text(each_mo
 
 
 def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_gives(session, bench):
-    talk = messages_of(chat([f"{text} " * 4 for text in TEXTS * 3]))
+    talk = chat([f"{text} " * 4 for text in TEXTS * 3])
     thread = ConversationCache()
     columns = session.columns()
     rows = []
@@ -117,8 +117,8 @@ def test_the_page_computes_only_new_turns_and_gives_what_reading_all_of_them_giv
     with counter:
         for messages in (talk[:-1], talk, [*talk[:3], talk[5]]):
             rows.clear()
-            found, cost = session.turns(messages, columns, thread), sum(rows)
-            expected = session.turns(messages, columns, ConversationCache())
+            found, cost = session.turns(conversation_of(messages), columns, thread), sum(rows)
+            expected = session.turns(conversation_of(messages), columns, ConversationCache())
             assert [turn.tokens for turn in found] == [turn.tokens for turn in expected]
             for one, other in zip(found, expected, strict=True):
                 assert_close((one.values, one.reading.probes), (other.values, other.reading.probes), atol=1e-3, rtol=0)

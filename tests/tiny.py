@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from templates import real
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 FAMILIES = ("gemma", "llama", "qwen2")
@@ -92,6 +93,9 @@ WHOLE_WORDS = """
     failed rejected denied missed lost unfortunate
     Congratulations Sorry Great
 """.split()  # noqa: SIM905
+_TRAINED_ON = """
+    activities borderline neutral_prompts quiz rated_texts sentences situations stakes story_prompts triples
+""".split()  # noqa: SIM905
 SPLIT_WORDS = ("congratulate", "overjoyed")
 
 # Qwen's pre-tokenizer pattern: AutoTokenizer imposes it on any qwen2 folder.
@@ -100,42 +104,6 @@ _PIECES = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-_GEMMA_TEMPLATE = r"""
-{{- bos_token -}}
-{%- set folded = messages[0].role == 'system' -%}
-{%- for turn in (messages[1:] if folded else messages) -%}
-    {%- if (turn.role == 'user') != (loop.index is odd) -%}
-        {{- raise_exception('Conversation roles must alternate user/assistant/user/assistant/...') -}}
-    {%- endif -%}
-    {{- '<start_of_turn>' ~ ('model' if turn.role == 'assistant' else turn.role) ~ '\n' -}}
-    {%- if folded and loop.first -%}{{- messages[0].content ~ '\n\n' -}}{%- endif -%}
-    {{- (turn.content | trim) ~ '<end_of_turn>\n' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- '<start_of_turn>model\n' -}}{%- endif -%}
-"""
-_LLAMA_TEMPLATE = r"""
-{%- macro header(role) -%}{{- '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' -}}{%- endmacro -%}
-{%- set given = messages[0].role == 'system' -%}
-{{- bos_token ~ header('system') ~ 'Cutting Knowledge Date: December 2023\nToday Date: ' -}}
-{{- date_string if date_string is defined else strftime_now('%d %b %Y') -}}
-{{- '\n\n' ~ ((messages[0].content | trim) if given else '') ~ '<|eot_id|>' -}}
-{%- for turn in (messages[1:] if given else messages) -%}
-    {{- header(turn.role) ~ (turn.content | trim) ~ '<|eot_id|>' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- header('assistant') -}}{%- endif -%}
-"""
-_QWEN_TEMPLATE = r"""
-{%- if tools -%}{{- 'Put each call between <tool_call> and </tool_call>.' -}}{%- endif -%}
-{%- if messages[0].role != 'system' -%}
-    {{- '<|im_start|>system\nYou are Qwen, created by Alibaba EmotionVectors. ' -}}
-    {{- 'You are a helpful assistant.<|im_end|>\n' -}}
-{%- endif -%}
-{%- for turn in messages -%}
-    {{- '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\n' -}}{%- endif -%}
-"""
-
 # family -> (tokens numbered before the vocabulary, tokens numbered after it, tokenizer settings)
 _TOKENIZERS = {
     "gemma": (
@@ -143,7 +111,7 @@ _TOKENIZERS = {
         ["\n", "\n\n", "<b>", "</b>", "<unused0>", "<start_of_image>", "<image_soft_token>"],
         dict(
             bos_token="<bos>", eos_token="<eos>", pad_token="<pad>", unk_token="<unk>", padding_side="left",
-            chat_template=_GEMMA_TEMPLATE,
+            chat_template=real("gemma3"),
         ),
     ),
     "llama": (
@@ -154,14 +122,14 @@ _TOKENIZERS = {
         ],
         dict(
             bos_token="<|begin_of_text|>", eos_token="<|eot_id|>", clean_up_tokenization_spaces=True,
-            chat_template=_LLAMA_TEMPLATE,
+            chat_template=real("llama3_2"),
         ),
     ),
     "qwen2": (
         [],
         ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<|fim_prefix|>"],
         dict(
-            eos_token="<|im_end|>", pad_token="<|endoftext|>", unk_token=None, chat_template=_QWEN_TEMPLATE,
+            eos_token="<|im_end|>", pad_token="<|endoftext|>", unk_token=None, chat_template=real("qwen2_5"),
             extra_special_tokens=["<|im_start|>"],
         ),
     ),
@@ -192,7 +160,7 @@ def _byte_level(bpe):
 def _trained():
     """The tokens, in id order, and the merges that all families share."""
     texts = [space + word for word in WHOLE_WORDS for space in ("", " ")] * 100
-    for path in sorted([*BUNDLED.glob("*.csv"), *BUNDLED.glob("stories/*.csv")]):
+    for path in sorted([*(BUNDLED / f"{name}.csv" for name in _TRAINED_ON), *BUNDLED.glob("stories/*.csv")]):
         with path.open(encoding="utf-8", newline="") as file:
             cells = [cell for row in csv.reader(file) for cell in row if " " in cell]
         texts += [cell for cell in cells if not any(word in cell.lower() for word in SPLIT_WORDS)]

@@ -94,12 +94,10 @@ def _prompt(argument: str | None, text: str | None, study: Study) -> str | Conve
     if not os.path.lexists(os.path.expanduser(argument)):  # noqa: PTH111  (`Path` raises on a long text)
         raise InputError(f"{argument} cannot be read: there is no such file. If it is the prompt, put it after --text.")
     source = Texts(Path(argument), columns=study.columns)
-    units = list(islice(source.units(), 2))  # a second one is enough to refuse the file
-    if len(units) != 1:
+    prompts = list(islice(source.prompts(), 2))  # a second one is enough to refuse the file
+    if len(prompts) != 1:
         raise InputError(f"{argument} must hold exactly one conversation or text.")
-    [rows] = units
-    last_row = rows[-1]
-    return last_row.messages if last_row.messages else last_row.text
+    return prompts[0]
 
 
 @command(*AXES_OPTIONS, "features.sae")
@@ -116,7 +114,7 @@ def generate(
     layer: LayerOption = None,
     unchecked: Unchecked = False,
     way: Annotated[str, typer.Option(help="add, rotate, set or cap.")] = "add",
-    where: Annotated[str, typer.Option(help="reply, all, system, user or assistant.")] = "reply",
+    where: Annotated[str, typer.Option(help="reply, all, or a role such as user or tool.")] = "reply",
     compare: Annotated[bool, typer.Option("--compare", help="Show the unsteered reply first.")] = False,
     max_tokens: int = 120,
     temperature: float = 0.7,

@@ -16,11 +16,13 @@ from mi_emotions.errors import InputError
 
 MAX_BYTES = 1_000_000_000  # of a file, and of a workbook or Parquet file once unpacked
 MAX_ROW_CHARACTERS = 2_000_000  # keeps a file without line ends out of memory
+MAX_OBJECT_CHARACTERS = 200_000_000  # of a JSON file that is one object, which is held in memory
 MAX_BLANK_ROWS = 2_000_000  # above a sheet's height, since formatting alone can fill a sheet
 MARKDOWN_START_LINES = 100  # a Markdown table must start within this many lines
 PARQUET_BATCH_ROWS = 256
 PARQUET_BUFFER_BYTES = 1 << 20
 
+JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 WHOLE_LINES = "\0"  # as a separator it never splits, since `lines` refuses this character
 
 NumberedLine = tuple[int, str]
@@ -195,57 +197,79 @@ _JSON = json.JSONDecoder(object_pairs_hook=JsonObject)
 
 
 def json_records(path: Path) -> Records:
-    """Yield the records of a file that holds an array, one object on any number of lines, or one object a line.
-
-    An array is decoded an item at a time, from a buffer that is topped up as it runs low. Its items are numbered from
-    1, and a bare string among them is a record with a `text`.
-    """
+    """Yield the records of a file that holds an array, one object on any number of lines, or one value a line."""
     with _opened_as_text(path) as file:
-        buffer = file.read(MAX_ROW_CHARACTERS)
-        punctuation = _ARRAY_START.match(buffer)
+        beginning = file.read(MAX_ROW_CHARACTERS)
+        if _has_a_value_a_line(path, beginning):
+            yield from _json_lines(path)
+        elif _ARRAY_START.match(beginning):
+            yield from _json_array(path, file, beginning)
+        else:
+            yield 1, _json_object(path, beginning + file.read(MAX_OBJECT_CHARACTERS))
+
+
+def _has_a_value_a_line(path: Path, beginning: str) -> bool:
+    """Return whether a file is JSON Lines, from how its first two lines begin and end. Either may have a fault."""
+    all_lines = ((number, [line]) for number, line in enumerate(beginning.split("\n")))
+    first_lines = [line.strip(BOM).rstrip() for _, [line] in islice(filled(all_lines), 2)]
+    if len(first_lines) < 2:
+        is_one_object = path.suffix.lower() == ".json" and beginning.lstrip().startswith("{")
+        return not is_one_object and not _ARRAY_START.match(beginning)
+    first, second = first_lines
+    if first.lstrip().startswith("["):
+        return first.endswith("]") and second.lstrip().startswith("[")
+    return not first.lstrip().startswith("{") or first.endswith("}") or second.startswith("{")
+
+
+def _json_array(path: Path, file: TextIOWrapper, buffer: str) -> Records:
+    """Yield an array's items, numbered from 1, from a buffer that is topped up from the file as it runs low.
+
+    A bare string among them is a record with a `text`.
+    """
+    lines_dropped = 0
+    opening = _ARRAY_START.match(buffer)
+    position = opening.end() if opening else 0
+    if buffer.startswith("]", position):
+        return
+
+    def not_json(number: int, cause: str, at: int) -> InputError:
+        line = lines_dropped + buffer.count("\n", 0, at) + 1
+        return _not_json(f"{path.name}, row {number}, line {line}", cause)
+
+    for number in count(1):
+        chunk = file.read(MAX_ROW_CHARACTERS) if len(buffer) - position < MAX_ROW_CHARACTERS else ""
+        if chunk:
+            buffer += chunk
+            kept = buffer[position:].lstrip()
+            lines_dropped += buffer.count("\n", 0, len(buffer) - len(kept))
+            buffer = kept
+            position = 0
+        try:
+            item, position = _JSON.raw_decode(buffer, position)
+        except (ValueError, RecursionError) as error:
+            raise not_json(number, _cause(error), getattr(error, "pos", position)) from None
+        punctuation = _AFTER_ARRAY_ITEM.match(buffer, position)
         if not punctuation:
-            yield from _json_objects(path, buffer)
-            return
+            raise not_json(number, "no comma or ] after it", position)
+
+        record = {"text": item} if isinstance(item, str) else item
+        yield number, record
+
         position = punctuation.end()
-        if buffer.startswith("]", position):
+        if punctuation["mark"] != ",":
+            after_array = buffer[position:] + file.read(MAX_ROW_CHARACTERS)
+            if after_array.strip():
+                raise not_json(number + 1, "more follows the array", position)
             return
 
-        for number in count(1):
-            if len(buffer) - position < MAX_ROW_CHARACTERS:
-                chunk = file.read(MAX_ROW_CHARACTERS)
-                if chunk:
-                    buffer = (buffer[position:] + chunk).lstrip()
-                    position = 0
-            try:
-                item, position = _JSON.raw_decode(buffer, position)
-            except (ValueError, RecursionError) as error:
-                raise _not_json(path, number, error) from None
-            punctuation = _AFTER_ARRAY_ITEM.match(buffer, position)
-            if not punctuation:
-                raise _not_json(path, number, "no comma or ] after it")
 
-            record = {"text": item} if isinstance(item, str) else item
-            yield number, record
-
-            position = punctuation.end()
-            if punctuation["mark"] != ",":
-                after_array = buffer[position:] + file.read(MAX_ROW_CHARACTERS)
-                if after_array.strip():
-                    raise _not_json(path, number + 1, "more follows the array")
-                return
-
-
-def _json_objects(path: Path, beginning: str) -> Records:
-    """Yield the records of a file that is no array. Its `beginning` is its first `MAX_ROW_CHARACTERS` characters."""
-    is_whole_file = len(beginning) < MAX_ROW_CHARACTERS
+def _json_object(path: Path, text: str) -> Any:
+    if len(text) > MAX_OBJECT_CHARACTERS:
+        raise InputError(f"{path.name} is one JSON object of over {MAX_OBJECT_CHARACTERS:,} characters; split it.")
     try:
-        document = _JSON.decode(beginning) if is_whole_file else None
-    except (ValueError, RecursionError):
-        document = None
-    if isinstance(document, dict):
-        yield 1, document
-    else:
-        yield from _json_lines(path)
+        return _JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise _not_json(f"{path.name}, line {getattr(error, 'lineno', 1)}", _cause(error)) from None
 
 
 def _json_lines(path: Path) -> Records:
@@ -253,13 +277,17 @@ def _json_lines(path: Path) -> Records:
         try:
             yield number, _JSON.decode(line.lstrip(BOM))
         except (ValueError, RecursionError) as error:
-            raise _not_json(path, number, error) from None
+            raise _not_json(f"{path.name}, row {number}", _cause(error)) from None
 
 
-def _not_json(path: Path, number: int, cause: object) -> InputError:
+def _cause(error: Exception) -> str:
+    return error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+def _not_json(place: str, cause: str) -> InputError:
     return InputError(
-        f"{path.name}, row {number}: not valid JSON ({getattr(cause, 'msg', cause)}); write one object a line or "
-        f"one array of objects, each under {MAX_ROW_CHARACTERS:,} characters, with no comments or trailing commas."
+        f"{place}: not valid JSON ({cause}); correct it there. A file has one object a line or one array of objects, "
+        f"each under {MAX_ROW_CHARACTERS:,} characters, with no comments or trailing commas."
     )
 
 

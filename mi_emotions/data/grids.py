@@ -15,7 +15,7 @@ from typing import NamedTuple
 from mi_emotions.data import formats, workbooks
 from mi_emotions.data.cells import BOM, fold, from_text
 from mi_emotions.data.formats import NumberedRow, Rows, filled
-from mi_emotions.data.layout import Row, Schema, TableLayout, missing, used_width
+from mi_emotions.data.layout import MissingColumn, Row, Schema, TableLayout, missing, used_width
 from mi_emotions.errors import InputError
 
 MAX_TITLE_ROWS = 20
@@ -309,4 +309,4 @@ def _no_header(file: str, candidates: list[_Candidate], schema: Schema) -> Input
     absent = next(name for name in schema.needed if not schema.matches(header, name))
     error = missing(file, header, schema.mapped.get(absent, absent), absent)
     doubt = f" If row {candidate.above_data} is the header, delete the rows above it." if candidate.above_data else ""
-    return InputError(f"{error}{doubt}")
+    return MissingColumn(f"{error}{doubt}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from mi_emotions.data import tables
 from mi_emotions.data.cells import finite, label, tidy_text, visible
-from mi_emotions.data.conversations import Message
+from mi_emotions.data.conversations import Part, turn_place
 from mi_emotions.data.layout import MAX_HELD_ROWS, Columns, Row, Schema, find_column
 from mi_emotions.data.ratings import read_ratings as read_ratings
 from mi_emotions.data.sources import Sources
@@ -30,8 +30,10 @@ COLUMNS = (
     "turn",
     "role",
     "messages",
+    "user",
+    "assistant",
 )
-"""Our names of the columns, each of which `--columns` can map to one of the user's."""
+"""Our names of the columns, each of which `--columns` can map to one of the user's. The last two name speakers."""
 
 
 @dataclass(frozen=True)
@@ -66,23 +68,17 @@ class TextRow:
     file: str = ""
     """The file's name, or its path if two files of the input share a name."""
 
-    messages: Sequence[Message] = ()
-    """The conversation of which this is one turn."""
-    turn: int = 0
+    conversation: str = ""
+    """The id of the conversation that it belongs to, if any."""
+    part: Part | None = None
+    """Which part of that conversation it is."""
 
     @property
     def place(self) -> str:
         """The words by which an error names this row."""
-        if self.messages:
-            return turn_place(self.file, self.number, self.cells["conversation"], self.turn)
+        if self.part:
+            return turn_place(self.file, self.number, self.conversation, self.part.turn)
         return f"{self.file}, row {self.number}" if self.file else f"Text {self.number}"
-
-
-def turn_place(file: str, row: int, conversation: object, turn: int) -> str:
-    """Return the words by which an error names a turn. `file` is empty for a conversation in memory."""
-    if file:
-        return f"{file}, row {row}, conversation {conversation}, turn {turn}"
-    return f"Conversation {conversation}, turn {turn}"
 
 
 _STORIES = Schema(required=("emotion", "text"), optional=("topic",), max_rows=MAX_HELD_ROWS)

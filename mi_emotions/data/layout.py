@@ -20,6 +20,10 @@ Columns = Mapping[str, str] | None
 """The user's name for each of our columns that they have mapped."""
 
 
+class MissingColumn(InputError):
+    """A table lacks a column that is needed."""
+
+
 @dataclass(frozen=True)
 class Schema:
     """The columns that a table must hold. Our own names are in lower case."""
@@ -177,14 +181,14 @@ def find_column(header: Sequence[str], name: str, where: str) -> int:
     return _only_match(positions, name, where)
 
 
-def missing(where: str, header: Sequence[str], name: str, ours: str = "") -> InputError:
+def missing(where: str, header: Sequence[str], name: str, ours: str = "") -> MissingColumn:
     """Return the error for a header that lacks the column `name`. `ours` is our name for it, if it is one of ours."""
     names = [repr(cell.strip()[:40]) for cell in header if cell.strip()]
     listed = ", ".join(names[:MAX_LISTED_COLUMNS])
     if len(names) > MAX_LISTED_COLUMNS:
         listed += f" and {len(names) - MAX_LISTED_COLUMNS} more"
     remedy = f"Add it, or name the column to use with --columns {ours}=NAME." if ours else "Check the spelling."
-    return InputError(f"{where} has no column {name!r}; its columns are {listed}. {remedy}")
+    return MissingColumn(f"{where} has no column {name!r}; its columns are {listed}. {remedy}")
 
 
 def used_width(cells: Sequence[str]) -> int:

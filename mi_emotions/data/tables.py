@@ -34,7 +34,9 @@ def _read_file(path: Path, file: str, schema: Schema) -> Iterator[Row]:
     match path.suffix.lower():
         case ".xls" | ".xlsb" | ".ods" | ".numbers" | ".gz" | ".zip":
             raise InputError(f"{file} is in a format that is not read; save it as .csv, .jsonl, .parquet or .xlsx.")
-        case ".json" | ".jsonl" | ".ndjson":
+        case ".eval":
+            raise InputError(f"{file} is a packed log of Inspect's; unpack it with `inspect log convert --to json`.")
+        case ending if ending in formats.JSON_ENDINGS:
             return _record_rows(file, path.stem, formats.json_records(path), schema)
         case ".parquet":
             return _record_rows(file, path.stem, formats.parquet(path, schema.max_rows), schema)

@@ -1,21 +1,26 @@
 """Texts to score, streamed from their files as often as needed, and written back with new columns."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mi_emotions.data import export, inputs, transcripts
 from mi_emotions.data.cells import fold
-from mi_emotions.data.conversations import Message
+from mi_emotions.data.conversations import Conversation, Message, is_conversation
 from mi_emotions.data.inputs import TextRow
-from mi_emotions.data.layout import Columns
+from mi_emotions.data.layout import Columns, missing
+from mi_emotions.data.messages import conversation_of
 from mi_emotions.data.sources import names_a_file as names_a_file
+from mi_emotions.data.turn_tables import OUR_COLUMNS, SYSTEM_COLUMN, TOOLS_COLUMN
 from mi_emotions.errors import InputError
+
+Item = TextRow | Conversation
+"""One thing to read: a text by itself, or a whole conversation."""
 
 
 class Texts:
-    """Texts or conversations to score, which yield a `TextRow` for each text or turn whenever they are iterated.
+    """Texts or conversations to score, which are streamed from their files whenever they are iterated.
 
     The whole source is read once at the start, so that a fault in its last row is found before any work on its first.
 
@@ -33,8 +38,9 @@ class Texts:
         elif any(isinstance(item, Path) for item in self._items):
             raise InputError("Give files or texts, not both.")
 
-        has_message_lists = any(isinstance(item, list | tuple) for item in self._items)
-        self.is_chat = has_message_lists or any(transcripts.holds_conversations(file, columns) for file in self.files)
+        self._transcripts = transcripts.transcript_files(self.files, columns)
+        has_conversations = any(isinstance(item, list | tuple) or is_conversation(item) for item in self._items)
+        self.is_chat = has_conversations or any(file.holds_conversations for file in self._transcripts)
         self.rated = rated
         self._mapping = columns
         self.count = 0
@@ -50,7 +56,7 @@ class Texts:
     def _survey_rows(self) -> None:
         """Check every row, and fill in `count`, `is_ascii` and `columns`."""
         has_text = False
-        for row in self:
+        for row in self.rows():
             self.count += 1
             if row.text:
                 has_text = True
@@ -62,28 +68,36 @@ class Texts:
             self.ratings(row)  # which refuses a rating that is not a number
         if self.files and not has_text:
             raise InputError(f"Every text in {self.files[0].name} is empty; name the texts with --columns text=NAME.")
+        for name in filter(None, self.rated):
+            if fold(name) not in self._spellings:
+                raise missing(self.files[0].name if self.files else "The input", list(self.columns), name)
 
-    def __iter__(self) -> Iterator[TextRow]:
-        if self.files:
-            rating_columns = [name for name in self.rated if name]
-            if self.is_chat:
-                return transcripts.turn_rows(transcripts.chats_in(self.files, rating_columns, self._mapping))
-            return inputs.iter_texts(self.files, rating_columns, self._mapping)
+    def __iter__(self) -> Iterator[Item]:
+        """Return each text or conversation, in order."""
+        rating_columns = [name for name in self.rated if name]
+        if self.is_chat and self.files:
+            in_files = (chat for file in self._transcripts for chat in file.conversations(rating_columns))
+            return transcripts.with_distinct_ids(in_files)
         if self.is_chat:
-            return transcripts.turn_rows(map(_chat_in_memory, self._items))
+            return transcripts.with_distinct_ids(_in_memory(item, number) for number, item in enumerate(self._items))
+        if self.files:
+            return inputs.iter_texts(self.files, rating_columns, self._mapping)
         return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._items, 1))
 
-    def units(self) -> Iterator[list[TextRow]]:
-        """Return the rows in lists, one for each text or whole conversation."""
+    def rows(self) -> Iterator[TextRow]:
+        """Return a row for each text, and for each part of a conversation."""
+        return (row for item in self for row in rows_of(item))
 
-        def unit_of(row: TextRow) -> object:
-            return row.cells["conversation"] if row.messages else object()  # a new object equals no other
-
-        return (list(rows) for _, rows in groupby(self, unit_of))
+    def prompts(self) -> Iterator[str | Conversation]:
+        """Yield each text or conversation that is not empty."""
+        for item in self:
+            if any(row.text for row in rows_of(item)):
+                yield item if isinstance(item, Conversation) else item.text
 
     def ratings(self, row: TextRow) -> list[float | None]:
         """Return the row's number in each of the `rated` columns, or None where there is none."""
-        return [inputs.number(row, name) if name else None for name in self.rated]
+        own_columns = set(map(fold, row.cells))  # not every message need have a rating
+        return [inputs.number(row, name) if name and fold(name) in own_columns else None for name in self.rated]
 
     def new_columns(self, names: Sequence[str]) -> list[str]:
         """Return the names for columns to add. One that the user's table already has gets the prefix `model_`."""
@@ -122,7 +136,41 @@ class Texts:
         return dict(zip(names, row.cells.values(), strict=True))
 
 
-def _chat_in_memory(item: object) -> transcripts.NumberedMessages:
-    """Return a conversation that has no file, row numbers or other cells. A text is one message from the user."""
-    messages = item if isinstance(item, list | tuple) else [Message("user", str(item))]
-    return "", ((0, message, {}) for message in messages)
+def rows_of(item: Item) -> list[TextRow]:
+    """Return a text's one row, or a row for each part of a conversation.
+
+    A system message is context, and has no row: it goes in a cell of the next one. With that, the tools and the ids of
+    their calls, the rows hold all that is needed to read the conversation again.
+    """
+    if isinstance(item, TextRow):
+        return [item]
+    rows = []
+    context = {TOOLS_COLUMN: item.tools} if item.tools else {}
+    for part in item.parts():
+        message = item.messages[part.turn]
+        if part.role == "system":
+            context[SYSTEM_COLUMN] = "\n\n".join(filter(None, [context.get(SYSTEM_COLUMN), part.text]))
+            continue
+        cells = dict(zip(OUR_COLUMNS, [item.id, str(part.turn), part.role, part.text], strict=True)) | context
+        context = {}
+        call_ids = [call.id for call in message.tool_calls] if part.role == "tool_call" else [message.tool_call_id]
+        if all(call_ids):
+            cells["tool_call_id"] = " ".join(call_ids)
+        cells |= _own_cells(item.fields, message.fields.get(part.role, {}))
+        rows.append(TextRow(message.row, part.text.strip(), cells, item.file, item.id, part))
+    return rows
+
+
+def _own_cells(of_conversation: Mapping[str, str], of_message: Mapping[str, str]) -> dict[str, str]:
+    """Return the user's own fields as cells, with a prefix on any name that is ours or the conversation's already."""
+    in_both = {f"message_{name}" if name in of_conversation else name: cell for name, cell in of_message.items()}
+    cells = {**of_conversation, **in_both}
+    return {f"input_{name}" if fold(name) in OUR_COLUMNS else name: cell for name, cell in cells.items()}
+
+
+def _in_memory(item: Any, number: int) -> Conversation:
+    """Return a conversation that was given in Python. A text among conversations is one message from the user."""
+    given = [Message("user", item)] if isinstance(item, str) else item
+    conversation = conversation_of(given, str(number))
+    own_id = given.get("id") if isinstance(given, Mapping) else None
+    return conversation if own_id is None else replace(conversation, id=str(own_id))

@@ -1,160 +1,177 @@
-"""Conversations as rows to score, one for each turn: from JSON with `messages`, a table of turns, or memory."""
+"""Find out whether a file holds conversations and in which layout, and read them one at a time."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mi_emotions.data import formats, tables
-from mi_emotions.data.cells import fold, tidy_text
-from mi_emotions.data.conversations import Message, message_of
-from mi_emotions.data.inputs import TextRow, turn_place
-from mi_emotions.data.layout import MAX_ROWS, Columns, Row, Schema
+from mi_emotions.data import formats, messages, turn_tables
+from mi_emotions.data.cells import fold
+from mi_emotions.data.conversations import Conversation
+from mi_emotions.data.fields import KEPT_DEPTH, first_value, keys_among, listed_fields, value_at
+from mi_emotions.data.layout import MAX_ROWS, Columns
 from mi_emotions.data.sources import short_names
 from mi_emotions.errors import InputError
 
-NumberedMessages = tuple[str, Iterable[tuple[int, Any, Mapping[str, str]]]]
-"""One conversation: the name of its file, and for each message its row, the message and the user's other cells."""
-
-_OUR_COLUMNS = ("conversation", "turn", "role", "text")
-
-
-def _turn_schema(columns: Columns, also: Sequence[str] = ()) -> Schema:
-    """Return the schema of a table that has a row for each turn."""
-    return Schema(
-        required=("role", "text"),
-        optional=("conversation", "turn"),
-        extra_required=also,
-        columns=columns,
-        aliases={"text": ("content",), "conversation": ("conversation_id",)},
-        allow_empty=True,
-    )
+ID_KEYS = (*turn_tables.CONVERSATION_KEYS, "id", "conversation_hash", "custom_id", "uuid")
+WRAPPER_KEYS = ("samples", "data", "conversations")
+"""The fields in which one JSON object may have all the conversations of a file."""
+INSPECT_FIELDS = ("id", "epoch", "messages", "target", "metadata", "scores")
+"""What is kept of a sample in one of Inspect's logs."""
 
 
-def _records(path: Path) -> formats.Records:
-    """Return the records of a Parquet or JSON file. A file of any other format has none."""
-    ending = path.suffix.lower()
-    if ending == ".parquet":
-        return formats.parquet(path, MAX_ROWS)
-    if ending in (".json", ".jsonl", ".ndjson"):
-        return formats.json_records(path)
-    return iter(())
+class TranscriptFile:
+    """A file that may hold conversations. Its first row decides that.
 
-
-def _messages_in(record: Any, columns: Columns) -> Any:
-    """Return a record's `messages` field, or None. A record that is no object may itself be the list of messages."""
-    field_name = fold(columns.get("messages", "messages") if columns else "messages")
-    if not hasattr(record, "items"):
-        return record
-    for key, value in record.items():
-        if fold(key) == field_name:
-            return value
-    return None
-
-
-def _has_message_lists(path: Path, columns: Columns) -> bool:
-    """Return whether the file's first record is a whole conversation."""
-    _, first_record = next(_records(path), (0, None))
-    return isinstance(_messages_in(first_record, columns), list)
-
-
-def holds_conversations(path: Path, columns: Columns) -> bool:
-    """Return whether a file holds conversations, rather than separate texts.
-
-    A table of `text` and `role` alone may be of job titles, so one of turns also needs `conversation` or `content`,
-    unless the user has mapped `role` or `messages`.
+    Args:
+        path: The file.
+        name: The name by which errors call it.
+        columns: The user's names for our columns.
     """
-    with suppress(InputError):
-        if _has_message_lists(path, columns):
-            return True
-        if columns and ("role" in columns or "messages" in columns):
-            return True
-        first_row = next(tables.read_tables(path, _turn_schema(columns)))
-        return "conversation" in first_row.values or fold(first_row.names["text"]) == "content"
-    return False
 
+    def __init__(self, path: Path, name: str, columns: Columns) -> None:
+        self.path = path
+        self.name = name
+        self.columns = columns
+        self._is_of_records = path.suffix.lower() in (".parquet", *formats.JSON_ENDINGS)
+        self._turn_columns: turn_tables.TurnColumns | None = None
 
-def chats_in(files: Sequence[Path], also: Sequence[str], columns: Columns) -> Iterator[NumberedMessages]:
-    """Yield the conversations of each file in turn. A table of turns must have the `also` columns."""
-    for path, name in zip(files, short_names(files), strict=True):
-        if _has_message_lists(path, columns):
-            yield from _chats_in_records(name, _records(path), columns)
+        first: Any = None
+        if self._is_of_records:
+            _, first = next(self._records(), (0, None))
         else:
-            yield from _chats_in_table(name, tables.read_tables(path, _turn_schema(columns, also)))
+            first = turn_tables.first_row(path, columns)
+        self._has_lists = self._is_of_records and self._is_a_conversation(first)
+        if not self._has_lists and isinstance(first, Mapping):
+            self._turn_columns = turn_tables.turn_columns(name, first, columns)
+            if self._turn_columns is None:
+                self._refuse_unnamed_messages(first)
 
+    @property
+    def holds_conversations(self) -> bool:
+        return self._has_lists or self._turn_columns is not None
 
-def _chats_in_records(name: str, records: formats.Records, columns: Columns) -> Iterator[NumberedMessages]:
-    """Yield a conversation for each record. The record's strings and numbers go with every one of its messages."""
-    for number, record in records:
-        messages = _messages_in(record, columns)
-        if not isinstance(messages, list):
-            raise InputError(f"{name}, row {number}: a conversation needs `messages`, which is a list.")
-        fields = record.items() if hasattr(record, "items") else ()
-        scalars = {key: str(value) for key, value in fields if isinstance(value, str | int | float)}
-        other_cells = _rename_clashes(scalars)
-        yield name, ((number, message, other_cells) for message in messages)
+    def conversations(self, also: Sequence[str]) -> Iterator[Conversation]:
+        """Return the conversations. A table of turns must have the `also` columns."""
+        if self._has_lists:
+            return self._listed_conversations()
+        if self._turn_columns is None:
+            raise InputError(f"{self.name} holds texts, but another file holds conversations; read them separately.")
+        if self._is_of_records:
+            records = self._records()
+        else:
+            records = turn_tables.grid_records(self.path, self._turn_columns, also)
+        return turn_tables.conversations_in(self.name, records, self._turn_columns, also, self.columns)
 
+    def _records(self) -> formats.Records:
+        """Yield the records of a Parquet or JSON file. One that wraps a list of conversations stands for those."""
+        is_parquet = self.path.suffix.lower() == ".parquet"
+        for number, record in formats.parquet(self.path, MAX_ROWS) if is_parquet else formats.json_records(self.path):
+            wrapped = self._wrapped(record)
+            if wrapped:
+                yield from enumerate(wrapped, number)
+            elif record != {}:
+                yield number, record
 
-def _chats_in_table(name: str, rows: Iterable[Row]) -> Iterator[NumberedMessages]:
-    """Yield each run of rows with the same `conversation`. A table without that column is one conversation."""
-    seen: set[str] = set()
-    for conversation, group in groupby(rows, lambda row: row.values.get("conversation", "").strip()):
-        turns = list(group)
-        first_row = turns[0]
-        is_unnamed = not conversation and "conversation" in first_row.values
-        if conversation in seen or is_unnamed:
+    def _wrapped(self, record: Any) -> list[Any]:
+        """Return the conversations that a record wraps, if any."""
+        if not isinstance(record, Mapping):
+            return []
+        if "eval" in record and "status" in record:
+            if not record.get("samples"):
+                raise InputError(f"{self.name} is one of Inspect's logs, but it has no samples.")
+            return [_inspect_sample(sample) for sample in record["samples"]]
+        items = first_value(record, WRAPPER_KEYS)
+        first = items[0] if isinstance(items, list) and items else None
+        return items if isinstance(first, Mapping) and messages.list_key(first, None) else []
+
+    def _is_a_conversation(self, record: Any) -> bool:
+        """Return whether a record is a whole conversation. It is not if the user names a text beside its messages."""
+        if not isinstance(record, Mapping):
+            return isinstance(record, list) and any(isinstance(item, Mapping) for item in record)
+        mapped = self.columns or {}
+        if "messages" not in mapped and "text" in mapped and value_at(record, mapped["text"]) is not None:
+            return False
+        return messages.list_key(record, mapped) is not None
+
+    def _refuse_unnamed_messages(self, record: Mapping[str, Any]) -> None:
+        """Refuse a record that has no text, but has a list of objects under a name that is not known."""
+        if value_at(record, (self.columns or {}).get("text", "text")) is not None or keys_among(record, ["text"]):
+            return
+        for path, first in _lists_of_objects(record):
+            advice = f"messages={path}"
+            if not keys_among(first, messages.ROLE_KEYS):
+                advice += ",role=NAME"
+            if not keys_among(first, messages.TEXT_KEYS):
+                advice += ",text=NAME"
             raise InputError(
-                f"{first_row.place('conversation')}: name the conversation in every row, and keep its rows together."
+                f"{self.name} has neither `text` nor `messages`. It has the list {path!r}, whose items have "
+                f"{listed_fields(first)}. If they are messages, give --columns {advice}."
             )
-        turn_cells = (row.values.get("turn", "").strip() for row in turns)
-        turn_numbers = [int(cell) for cell in turn_cells if cell.isdecimal()]
-        if turn_numbers != sorted(turn_numbers):
-            raise InputError(f"{first_row.place('turn')}: this conversation's turns are out of order; sort the rows.")
-        seen.add(conversation)
-        yield name, map(_numbered_message, turns)
+
+    def _listed_conversations(self) -> Iterator[Conversation]:
+        for position, (number, record) in enumerate(self._records()):
+            own_id = self._id_of(number, record)
+            empty = Conversation((), id=own_id or str(position), file=self.name)
+            conversation = messages.from_record(record, empty, number, self.columns)
+            fields = {name: cell for name, cell in conversation.fields.items() if fold(name) != "conversation"}
+            yield replace(conversation, id=own_id, fields=fields)
+
+    def _id_of(self, number: int, record: Any) -> str:
+        """Return the id that a record gives its conversation, or nothing."""
+        if not isinstance(record, Mapping):
+            return ""
+        named = (self.columns or {}).get("conversation", "")
+        if named and not named.startswith("@") and value_at(record, named) is None:
+            raise InputError(f"{self.name}, row {number} has no field {named!r}; it has {listed_fields(record)}.")
+        values = [value_at(record, named), *(record[key] for key in keys_among(record, ID_KEYS))]
+        return next((str(value).strip() for value in values if isinstance(value, str | int)), "")
 
 
-def _numbered_message(row: Row) -> tuple[int, dict[str, str], dict[str, str]]:
-    """Return a table row's number, its message and its other cells."""
-    message = {"role": row.values["role"], "content": tidy_text(row.values["text"])}
-    message_columns = (row.names["role"], row.names["text"])
-    other_cells = {key: cell for key, cell in row.cells.items() if key not in message_columns}
-    return row.number, message, _rename_clashes(other_cells)
+def transcript_files(paths: Sequence[Path], columns: Columns) -> list[TranscriptFile]:
+    return [TranscriptFile(path, name, columns) for path, name in zip(paths, short_names(paths), strict=True)]
 
 
-def _rename_clashes(cells: Mapping[str, str]) -> dict[str, str]:
-    """Return the user's own cells, with the prefix `input_` on each column that has the name of one of ours."""
-    renamed: dict[str, str] = {}
-    for key, cell in cells.items():
-        if fold(key) in _OUR_COLUMNS:
-            key = "input_" + key
-        renamed[key] = cell
-    return renamed
+def with_distinct_ids(conversations: Iterable[Conversation]) -> Iterator[Conversation]:
+    """Yield the conversations, and refuse too many turns.
 
-
-def turn_rows(chats: Iterable[NumberedMessages]) -> Iterator[TextRow]:
-    """Check each message, and yield a row for it. A system message is context, and has no row of its own.
-
-    The rows of a conversation share one list of its messages, which grows as they are yielded.
+    One with no id gets its number among them all, from 0. An id that comes again is told apart as in `a (2)`.
     """
-    total_turns = 0
-    for conversation, (file, items) in enumerate(chats):
-        messages: list[Message] = []
-        for turn, (number, item, other_cells) in enumerate(items):
-            place = turn_place(file, number, conversation, turn)
-            message = message_of(item, place)
-            messages.append(message)
-            total_turns += 1
-            if total_turns > MAX_ROWS:
-                raise InputError(f"{place}: there are over {MAX_ROWS:,} turns; use fewer.")
-            if message.role == "system":
-                continue
-            cells = {
-                "conversation": str(conversation),
-                "turn": str(turn),
-                "role": message.role,
-                "text": message.content,
-                **other_cells,
-            }
-            yield TextRow(number, message.content.strip(), cells, file, messages, turn)
+    uses: Counter[str] = Counter()
+    n_turns = 0
+    for number, conversation in enumerate(conversations):
+        name = conversation.id or str(number)
+        uses[name] += 1
+        conversation = replace(conversation, id=name if uses[name] == 1 else f"{name} ({uses[name]})")
+        n_turns += len(conversation.messages)
+        if n_turns > MAX_ROWS:
+            raise InputError(f"{conversation.place(0)}: there are over {MAX_ROWS:,} turns; use fewer.")
+        yield conversation
+
+
+def _inspect_sample(sample: Any) -> Any:
+    """Return what is kept of a sample, with each text that Inspect stored as an attachment put back."""
+    if not isinstance(sample, Mapping):
+        return sample
+    attachments = sample.get("attachments") or {}
+
+    def resolved(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: resolved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [resolved(item) for item in value]
+        if isinstance(value, str) and value.startswith("attachment://"):
+            return attachments.get(value.removeprefix("attachment://"), value)
+        return value
+
+    return {key: resolved(sample[key]) for key in INSPECT_FIELDS if key in sample}
+
+
+def _lists_of_objects(record: Mapping[str, Any], depth: int = KEPT_DEPTH) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield the dotted path and the first item of each list of objects in a record."""
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            yield key, value[0]
+        elif isinstance(value, Mapping) and depth > 1:
+            yield from ((f"{key}.{path}", first) for path, first in _lists_of_objects(value, depth - 1))

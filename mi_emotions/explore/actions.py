@@ -8,16 +8,18 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from queue import SimpleQueue
 from threading import main_thread
 from typing import TYPE_CHECKING, Any
 
 from mi_emotions import progress
+from mi_emotions.data.conversations import Conversation
 from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError
 from mi_emotions.explore.view import Steer, TabState, as_command, as_python
+from mi_emotions.framework.study import parsed_columns
 from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.tasks.chatting import ChatSession, ConversationCache, Turn
@@ -36,7 +38,7 @@ MAX_TABS = 4
 """The number of tabs whose KV caches are kept."""
 MAX_OPENED = 200
 """The number of a file's conversations that are offered."""
-NAMES = ("about", "compute", "ranges", "toward", "reply", "read", "prepare", "open", "direction", "repeat")
+NAMES = ("about", "compute", "ranges", "toward", "reply", "read", "open", "direction", "repeat")
 """The methods of `Actions` that the page may call."""
 
 
@@ -120,7 +122,7 @@ class Actions:
         """Stream the reply, and an unsteered one to compare if asked: first their titles, then an event a token."""
         mix = self._steering_mix(view.steer)
         columns = self._columns(view)
-        messages = view.conversation
+        conversation = view.conversation
         steerings = [mix]
         if view.compare and mix:
             steerings.insert(0, [])
@@ -129,7 +131,7 @@ class Actions:
             "titles": [_title(steering) for steering in steerings],
         }
         for step in self.session.replies(
-            messages, steerings, columns, self._cache(view).kv_cache, view.max_tokens, view.temperature, view.seed
+            conversation, steerings, columns, self._cache(view).kv_cache, view.max_tokens, view.temperature, view.seed
         ):
             yield {"pieces": step.pieces, "values": _rounded(step.values)}
 
@@ -139,28 +141,28 @@ class Actions:
         yield {}
         yield {}
         columns = self._columns(view)
-        messages = view.conversation
-        turns = [_describe_turn(turn) for turn in self.session.turns(messages, columns, self._cache(view))]
-        yield {"names": columns.titles, "turns": turns}
-
-    def prepare(self, view: TabState) -> Events:
-        """Prefill the tab's KV cache with the conversation so far, so that the next reply starts sooner."""
-        self.session.prepare(view.conversation, self._cache(view).kv_cache)
-        yield {}
+        conversation = view.conversation
+        turns = self.session.turns(conversation, columns, self._cache(view))
+        by_message = [_describe_message(list(parts)) for _, parts in groupby(turns, lambda turn: turn.part.turn)]
+        yield {"names": columns.titles, "turns": by_message, "notes": self.bench.model().chat.said}
 
     def open(self, view: TabState) -> Events:
-        """Give the first conversations of an uploaded file."""
+        """Give the first conversations of an uploaded file, and how many it has."""
+        columns = parsed_columns(view.columns) if view.columns.strip() else self.bench.study.columns
         with tempfile.TemporaryDirectory() as scratch:
             ending = Path(view.name).suffix[:10]  # of the name that the page sent, only a short ending is used
             path = Path(scratch, f"transcript{ending}")
             path.write_bytes(base64.b64decode(view.data))
-            texts = Texts(path, columns=self.bench.study.columns)
-            if not texts.is_chat:
-                raise InputError(
-                    "This holds no conversation. Give JSON with messages, or a table with role and content columns."
-                )
-            chats = [rows[-1].messages for rows in islice(texts.units(), MAX_OPENED)]
-        yield {"chats": [[message._asdict() for message in chat] for chat in chats]}
+            texts = Texts(path, columns=columns)
+            chats = (chat for chat in texts.prompts() if isinstance(chat, Conversation))
+            offered = list(islice(chats, MAX_OPENED))
+            count = len(offered) + sum(1 for _ in chats)
+        if not offered:
+            raise InputError(
+                "This holds no conversation. Give JSON with messages, or a table with role and content columns."
+            )
+        self.bench.model().chat.say(note for chat in offered for note in chat.notes)
+        yield {"chats": [{"id": chat.id, **chat.as_dict()} for chat in offered], "count": count}
 
     def direction(self, view: TabState) -> Events:
         """Give the current steering as a file in Base64, in the format that the ending of `view.name` names."""
@@ -176,7 +178,7 @@ class Actions:
 
     def repeat(self, view: TabState) -> Events:
         """Give a shell command and a Python script that each repeat the reply to the user's last message."""
-        if not view.asked:
+        if not view.asked.messages:
             raise InputError("There is no message to repeat yet.")
         layers = sorted({direction.layer for direction, _ in self._steering_mix(view.steer)})
         loading = self.bench.study.model_dump(include={"model", "device", "dtype", "revision"}, exclude_defaults=True)
@@ -234,9 +236,17 @@ def _title(mix: SteeringMix) -> str:
     return "steered by " + ", ".join(f"{direction.name} {amount:+g}" for direction, amount in mix)
 
 
-def _describe_turn(turn: Turn) -> dict[str, Any]:
-    reading = None if turn.reading is None else turn.reading._asdict()
-    return {"reading": reading, "tokens": turn.tokens, "values": _rounded(turn.values)}
+def _describe_message(parts: Sequence[Turn]) -> dict[str, Any]:
+    """Return how a message's text was read. If it has reasoning or tool calls, `parts` has that for all its parts."""
+    described = []
+    for (_, role, text), reading, tokens, values in parts:
+        scores = None if reading is None else reading._asdict()
+        described.append(
+            {"role": role, "content": text, "reading": scores, "tokens": tokens, "values": _rounded(values)}
+        )
+    if len(described) > 1 or described[0]["role"] in ("reasoning", "tool_call"):
+        return {"parts": described}
+    return {key: described[0][key] for key in ("reading", "tokens", "values")}
 
 
 def _rounded(rows: list[list[float]]) -> list[list[float]]:

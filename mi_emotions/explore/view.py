@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from mi_emotions.data.conversations import Message, messages_of
+from mi_emotions.data.conversations import Conversation
+from mi_emotions.data.messages import conversation_of
 
 
 class Steer(BaseModel):
@@ -26,6 +27,7 @@ class TabState(BaseModel):
 
     tab: str = Field(default="", max_length=64)
     messages: list[Any] = []
+    tools: list[Any] = []
     steer: Steer = Steer()
     coloured_feature: int | None = None
     compare: bool = False
@@ -36,21 +38,21 @@ class TabState(BaseModel):
     """The name of the file, part or control that the request is about."""
     data: str = ""
     """The content of an uploaded file, in Base64."""
+    columns: str = ""
+    """How to read that file, as `--columns` would say it."""
     point: tuple[FiniteFloat, FiniteFloat] = (0, 0)
     """The point of the plane to steer toward."""
 
     @property
-    def conversation(self) -> list[Message]:
-        return messages_of(self.messages)
+    def conversation(self) -> Conversation:
+        return conversation_of({"messages": self.messages, "tools": self.tools})
 
     @property
-    def asked(self) -> list[dict[str, str]]:
-        """The messages up to and including the user's last one."""
-        messages = self.conversation
-        user_turns = [turn for turn, message in enumerate(messages) if message.role == "user"]
-        if not user_turns:
-            return []
-        return [message._asdict() for message in messages[: user_turns[-1] + 1]]
+    def asked(self) -> Conversation:
+        """The conversation up to and including the last message of the user or of a tool."""
+        conversation = self.conversation
+        ends = [turn + 1 for turn, message in enumerate(conversation.messages) if message.role in ("user", "tool")]
+        return conversation.with_messages(conversation.messages[: max(ends, default=0)])
 
 
 def as_command(view: TabState, options: Sequence[str], layer: int | None) -> str:
@@ -66,7 +68,7 @@ def as_command(view: TabState, options: Sequence[str], layer: int | None) -> str
     if view.compare:
         page_options.append("--compare")
 
-    quoted_chat = shlex.quote(json.dumps({"messages": view.asked}, ensure_ascii=False))
+    quoted_chat = shlex.quote(json.dumps(view.asked.as_dict(), ensure_ascii=False))
     generate = shlex.join(["mi-emotions", "generate", "explore-prompt.jsonl", *options, *page_options])
     return f"printf '%s\\n' {quoted_chat} > explore-prompt.jsonl\n{generate}\n"
 
@@ -77,10 +79,12 @@ def as_python(view: TabState, loading: dict[str, str], layers: Sequence[int]) ->
     `loading` holds the arguments of `me.load`, and `layers` are those of the direction that the page saves.
     """
     load_arguments = ", ".join(f"{name}={value!r}" for name, value in loading.items())
+    record = view.asked.as_dict()
+    chat = record if view.tools else record["messages"]
     lines = [
         "import mi_emotions as me\n",
         f"model = me.load({load_arguments})",
-        f"chat = {pformat(view.asked, width=100, sort_dicts=False)}",
+        f"chat = {pformat(chat, width=100, sort_dicts=False)}",
     ]
     call = f"print(model.generate([chat], {view.max_tokens}, temperature={view.temperature}, seed={view.seed})[0])"
     if layers:

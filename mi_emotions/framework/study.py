@@ -67,7 +67,7 @@ def _ratings(value: Any, info: ValidationInfo) -> Any:
     return inputs.read_ratings(files, info.data.get("columns"), info.data.get("rating_scale"))
 
 
-def _columns(value: Any) -> Any:
+def parsed_columns(value: Any) -> Any:
     """Check a map from our column names to the user's, which may be written as `text=body,emotion=label`."""
     if isinstance(value, str):
         pairs = [pair.partition("=") for pair in value.split(",")]
@@ -141,7 +141,7 @@ class Study(Settings):
     the checkpoint and the hardware have it."""
     seed: NonNegativeInt = Field(default=0, lt=2**31)
     """The seed of all sampling and resampling. The split of topics does not depend on it."""
-    columns: Annotated[dict[str, str] | None, BeforeValidator(_columns), PrivateMark()] = None
+    columns: Annotated[dict[str, str] | None, BeforeValidator(parsed_columns), PrivateMark()] = None
     """Your tables' own column names, as `text=body,emotion=labels.main`. `@file` stands for the file's name."""
     rating_scale: Annotated[tuple[float, float] | None, COMMAS] = None
     """The lowest and highest possible rating, as `1,7`, for a ratings file that is not in a published layout."""
@@ -206,7 +206,7 @@ class Study(Settings):
         """Validate each experiment's section with its own settings class, and refuse any other unknown name."""
         values = dict(given)
         context = dict(info.context or {})
-        context["columns"] = _columns(given.get("columns"))
+        context["columns"] = parsed_columns(given.get("columns"))
         source = context.get("source", "Settings")
         for name in values.keys() - cls.model_fields.keys():
             if name not in EXPERIMENTS:

@@ -18,16 +18,16 @@ from torch import Tensor
 from mi_emotions.errors import CheckError
 from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.readers import TokenColumns
-from mi_emotions.models.backend import KVCache, TextResiduals
-from mi_emotions.models.chat import Prompt
+from mi_emotions.models.backend import TextResiduals, Walk
+from mi_emotions.models.chat import Prompt, Transcript
+from mi_emotions.models.edits import require_reached
 from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.model import Model, PromptsLike
+from mi_emotions.models.prompt_trees import PromptTree
 from mi_emotions.store import Store, Tensors, chunks, gather
 
 SHARD_PROMPTS = 52
 """The number of prompts whose readouts are stored in one file."""
-STEP = 1024
-"""The most tokens of a prompt that `token_table` reads at once."""
 
 
 class Pooled(NamedTuple):
@@ -44,24 +44,23 @@ class Pooled(NamedTuple):
 
 
 @frozen_weights()
-def pool(
-    model: Model,
-    prompts: Sequence[Prompt],
-    layers: Sequence[int],
-    are_turns: bool = False,
-    kv_cache: KVCache | None = None,
-) -> Pooled:
-    """Return both readouts of each prompt at these layers, from one forward pass.
+def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> Pooled:
+    """Return both readouts of each prompt at these layers, from one forward pass."""
+    traces = model.trace(prompts, layers)
+    walk = ((index, TextResiduals.of(prompts[index], trace)) for index, trace in traces)
+    return pooled(walk, len(prompts), len(layers), model)
 
-    Prompts that `are_turns` of conversations share what comes before them. Where a text has no tokens, the prompt's
-    last token stands in for their mean.
-    """
-    means, lasts = torch.empty(2, len(prompts), len(layers), model.d_model, device=model.device)
-    if are_turns:
-        readings = enumerate(model.walk(prompts, layers, kv_cache))
-    else:
-        readings = ((index, TextResiduals.of(prompts[index], trace)) for index, trace in model.trace(prompts, layers))
-    for index, residuals in readings:
+
+@frozen_weights()
+def pool_forks(model: Model, trees: Sequence[PromptTree], layers: Sequence[int]) -> Pooled:
+    """Return both readouts of each fork of these trees, in order."""
+    return pooled(model.walk(trees, layers), sum(len(tree.forks) for tree in trees), len(layers), model)
+
+
+def pooled(walk: Walk, n_prompts: int, n_layers: int, model: Model) -> Pooled:
+    """Return both readouts of some prompts' activations. A reply with no tokens has the token before it as its mean."""
+    means, lasts = torch.empty(2, n_prompts, n_layers, model.d_model, device=model.device)
+    for index, residuals in walk:
         n_tokens = residuals.text.shape[1]
         means[index] = token_mean(residuals.text.float()) if n_tokens else residuals.last
         lasts[index] = residuals.last
@@ -96,54 +95,44 @@ def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -
 
 def _every_layer(model: Model, prompts: Sequence[Prompt]) -> Tensors:
     layers = range(model.n_layers)
-    pooled = pool(model, prompts, layers)
+    both = pool(model, prompts, layers)
     tensors: Tensors = {}
-    for readout, activations in pooled._asdict().items():
+    for readout, activations in both._asdict().items():
         for layer in layers:
             tensors[f"{readout}.{layer}"] = activations[:, layer]
     return tensors
 
 
 @frozen_weights()
-def token_table(
-    model: Model, texts: PromptsLike, columns: TokenColumns, kv_cache: KVCache | None = None
-) -> pd.DataFrame:
+def token_table(model: Model, texts: PromptsLike, columns: TokenColumns) -> pd.DataFrame:
     """Return a row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
 
-    A long prompt is run in steps, and its very first token, which is outsized, has the values 0.
+    `.attrs["notes"]` says how the model's view of the conversations differs from what was given, if it does.
     """
     for reader, _ in columns.parts:
         reader.require_fits(model)
     prompts = model.prompts(texts)
-    values = _token_values(model, prompts, columns, kv_cache)
+    require_reached(model.edits, max((len(prompt.ids) for prompt in prompts), default=0))
+    spans = [(index, span) for index, prompt in enumerate(prompts) for span in prompt.spans]
+    walk = model.walk([PromptTree.of_parts(prompt) for prompt in prompts], columns.layers)
+    values = {place: token_values(columns, residuals.text, spans[place][1].start) for place, residuals in walk}
 
     rows = []
-    for index, prompt in enumerate(prompts):
-        for turn, span in enumerate(prompt.spans):
-            pieces = model.chat.pieces(prompt.ids[span.start : span.stop])
-            span_values = values[index][span.start : span.stop].tolist()
-            for piece, cells in zip(pieces, span_values, strict=True):
-                rows.append((index, turn, span.role, piece, *cells))
-    return pd.DataFrame(rows, columns=["text", "turn", "role", "token", *columns.titles])
+    for place, (index, span) in enumerate(spans):
+        pieces = model.chat.pieces(prompts[index].ids[span.start : span.stop])
+        for piece, cells in zip(pieces, values[place].tolist(), strict=True):
+            rows.append((index, span.turn, span.role, piece, *cells))
+    table = pd.DataFrame(rows, columns=["text", "turn", "role", "token", *columns.titles])
+    notes = [note for prompt in prompts if isinstance(prompt, Transcript) for note in prompt.notes]
+    table.attrs["notes"] = list(dict.fromkeys(notes))
+    return table
 
 
-def _token_values(
-    model: Model, prompts: Sequence[Prompt], columns: TokenColumns, kv_cache: KVCache | None
-) -> list[Float[Tensor, "position column"]]:
-    """Return the columns' values at each position of each prompt. They are 0 where the position is not read."""
-    steps: list[Prompt] = []
-    prompt_indices: list[int] = []
-    for index, prompt in enumerate(prompts):
-        first_position = min(span.start for span in prompt.spans)
-        for start in range(first_position, prompt.stop, STEP):
-            stop = min(start + STEP, prompt.stop)
-            steps.append(Prompt(prompt.ids[:stop], start, stop))
-            prompt_indices.append(index)
-
-    n_columns = len(columns.titles)
-    values = [torch.zeros(len(prompt.ids), n_columns) for prompt in prompts]
-    readings = model.walk(steps, columns.layers, kv_cache)
-    for index, step, residuals in zip(prompt_indices, steps, readings, strict=True):
-        values[index][step.start : step.stop] = columns.read(list(require_finite(residuals.text)))
-        values[index][0] = 0
+def token_values(
+    columns: TokenColumns, residuals: Float[Tensor, "site token d_model"], start: int
+) -> Float[Tensor, "token column"]:
+    """Return the columns' values for tokens from the position `start` on. Position 0 is outsized, and gets 0."""
+    values = columns.read(list(require_finite(residuals)))
+    if start == 0:
+        values[:1] = 0
     return values

@@ -11,7 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mi_emotions.data.conversations import Conversation, Message, messages_of
+from mi_emotions.data.conversations import ConversationLike, Message
+from mi_emotions.data.messages import conversation_of
 from mi_emotions.errors import InputError
 from mi_emotions.methods.replies import stored_replies
 from mi_emotions.methods.scorers import repetition
@@ -26,7 +27,7 @@ from mi_emotions.store import Store, Tensors, even_chunks, gather
 
 SEEDS_APART = 100_000
 """How far apart the prompts' seeds lie for two values of `Study.seed`, so that the two share no reply."""
-Asked = str | Conversation
+Asked = str | ConversationLike
 """A prompt as a researcher gives it: one user message, or a whole conversation."""
 
 
@@ -88,12 +89,13 @@ def with_request(asked: Asked, request: str) -> Asked:
     """Add a request to the end of a prompt, or to the end of a conversation's last user message."""
     if isinstance(asked, str):
         return _appended(asked, request)
-    messages = messages_of(asked)
-    last_user_turn = max((turn for turn, message in enumerate(messages) if message.role == "user"), default=None)
-    return [
-        Message(role, _appended(text, request) if turn == last_user_turn else text)
-        for turn, (role, text) in enumerate(messages)
-    ]
+    conversation = conversation_of(asked)
+    messages = list(conversation.messages)
+    user_turns = [turn for turn, message in enumerate(messages) if message.role == "user"]
+    if user_turns:
+        last = messages[user_turns[-1]]
+        messages[user_turns[-1]] = replace(last, content=_appended(last.content, request))
+    return conversation.with_messages(messages)
 
 
 def _appended(text: str, request: str) -> str:
@@ -104,7 +106,7 @@ def _appended(text: str, request: str) -> str:
 
 
 def _last_text(asked: Asked) -> str:
-    return asked if isinstance(asked, str) else messages_of(asked)[-1].content
+    return asked if isinstance(asked, str) else conversation_of(asked).messages[-1].content
 
 
 def _reply_key(trial: Trial) -> tuple[int, str, tuple[Edit, ...]]:
@@ -237,12 +239,12 @@ class ChoiceRunner(TrialRunner):
         """Return the prompt that offers the options as A and B, up to where the reply would give its letter."""
         asked = with_request(self.prompts[seed], request)
         asked = with_request(asked, self.OFFER.format(*options))
-        messages = [Message("user", asked)] if isinstance(asked, str) else messages_of(asked)
-        if messages[-1].role != "user":
+        conversation = conversation_of([Message("user", asked)] if isinstance(asked, str) else asked)
+        if conversation.messages[-1].role != "user":
             raise InputError(
                 "A Choice writes the beginning of the reply itself, so each conversation must end with the user."
             )
-        return self.model.chat.transcript([*messages, Message("assistant", self.ANSWER)])
+        return self.model.chat.transcript(conversation, cue=self.ANSWER)
 
     def _read_letters(self, trials: Sequence[Trial], label: str) -> Float[np.ndarray, "trial order letter"]:
         """Return the log-probabilities of A and B, with the options in their given order and then swapped."""

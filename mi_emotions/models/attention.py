@@ -19,6 +19,9 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from mi_emotions.models import private
+from mi_emotions.models.kv_cache import Heads, Memory
+
 NAME = "mi_emotions"
 """The name under which `attend` is registered with transformers."""
 BLOCK = 32
@@ -37,9 +40,6 @@ HARMLESS = {
     "output_router_logits",
 }
 """The arguments of an attention call that change nothing here, or that the `AttentionContext` has taken care of."""
-
-Heads = Float[Tensor, "batch head token channel"]
-"""The queries, keys or values of one layer."""
 
 
 class Unsupported(Exception):
@@ -67,12 +67,14 @@ class AttentionContext:
     """The query's position less the key's, for models with a sliding window."""
     windows: list[int | None]
     """The width of each layer's sliding window, or None for a layer that has none."""
-    memory: dict[int, tuple[Heads, Heads]] | None = None
+    memory: Memory | None = None
     """The cache of each layer's keys and values. A pack fills it, and a decoding step writes to it at `slot`."""
     slot: int | None = None
     """The place in the cache of the token that is being decoded. It is None for a pack."""
     past: Mapping[int, tuple[Heads, Heads]] = field(default_factory=dict)
     """Each layer's keys and values for the tokens that come before a pack's own."""
+    n_far: int = 0
+    """How many of the past's first tokens `visible` leaves out. All queries see them, except in a sliding window."""
     hooks: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """What to do to the rows before each layer. The hooks travel with the call, so that threads do not share them."""
     _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
@@ -191,13 +193,43 @@ def attend(
     layer = module.layer_idx
     key, value = layout.update_cache(layer, key, value)
     _, _, n_queries, d_head = query.shape
-    _, _, n_keys, _ = key.shape
     scaling = float(scaling if scaling else d_head**-0.5)
+    if layout.n_far and layout.windows[layer] is None:
+        return _attend_to_long_past(query, key, value, layout.mask(layer, query), scaling, softcap), None
 
+    key = key[:, :, layout.n_far :]
+    value = value[:, :, layout.n_far :]
+    _, _, n_keys, _ = key.shape
     if n_queries <= BLOCK or not query.is_cpu:
         mask = layout.mask(layer, query)[..., :n_queries, :n_keys]
         return _attend(query, key, value, mask, scaling, softcap), None
     return _attend_in_bands(query, key, value, layout.bands(layer, query), scaling, softcap), None
+
+
+def _attend_to_long_past(
+    query: Heads, key: Heads, value: Heads, near_mask: Tensor, scaling: float, softcap: float | None
+) -> Float[Tensor, "1 token head channel"]:
+    """Compute a pack's attention where the mask covers only the last keys, and every query sees all before those.
+
+    On a CPU the far keys go through the flash kernel, which needs no mask and never holds all of their scores. Its
+    output and that of the near keys are mixed by each one's share of the softmax's denominator.
+    """
+    n_far = key.shape[2] - near_mask.shape[-1]
+    flash = private.flash_attention_on_cpu
+    if flash is None or softcap is not None or not query.is_cpu or key.shape[-1] != value.shape[-1]:
+        step = BLOCK if query.is_cpu else query.shape[2]
+        blocks = zip(query.split(step, dim=2), near_mask.split(step, dim=2), strict=True)
+        return torch.cat([_attend(one, key, value, pad(mask, (n_far, 0)), scaling, softcap) for one, mask in blocks], 1)
+
+    # The heads that share a key are treated as more queries of one head, so the keys need not be copied.
+    n_shared = query.shape[1] // key.shape[1]
+    grouped = rearrange(query, "1 (key shared) token channel -> 1 key (shared token) channel", shared=n_shared)
+    grouped_mask = near_mask.repeat(1, 1, n_shared, 1)
+    far, far_log_sum = flash(grouped, key[:, :, :n_far], value[:, :, :n_far], scale=scaling)
+    near, near_log_sum = flash(grouped, key[:, :, n_far:], value[:, :, n_far:], attn_mask=grouped_mask, scale=scaling)
+    far_share = torch.sigmoid(far_log_sum - near_log_sum)[..., None]
+    output = near.lerp(far, far_share.to(near.dtype))
+    return rearrange(output, "1 key (shared token) channel -> 1 token (key shared) channel", shared=n_shared)
 
 
 def _attend_in_bands(

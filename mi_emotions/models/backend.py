@@ -6,7 +6,9 @@ hold many prompts and patched runs of them in one sequence.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
 from typing import NamedTuple, Protocol
 
 from jaxtyping import Float, Int
@@ -15,6 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.kv_cache import KVCache
+from mi_emotions.models.prompt_trees import PromptTree
 
 Activations = Float[Tensor, "token d_model"]
 Change = Callable[[Activations, Int[Tensor, " token"], Int[Tensor, " token"]], Activations]
@@ -78,17 +82,18 @@ class TextResiduals(NamedTuple):
         return cls(text=trace.residuals[:, prompt.start : prompt.stop], last=trace.residuals[:, -1])
 
 
-@dataclass(eq=False)
-class KVCache:
-    """The keys and values of some unedited tokens, from which a conversation's next reply can start."""
+Walk = Iterator[tuple[int, TextResiduals]]
+"""The activations of some forks, in any order, each with its index among the forks of all the trees."""
 
-    ids: Ids = ()
-    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Each layer's keys and values, as batch × head × token × channel."""
 
-    def first(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
-        """Return each layer's keys and values for the first `count` tokens, as views."""
-        return {layer: (keys[:, :, :count], values[:, :, :count]) for layer, (keys, values) in self.memory.items()}
+def walk_by_tracing(trees: Sequence[PromptTree], trace: Callable[[Prompt], Trace]) -> Walk:
+    """Walk the plain way: run each fork as a whole prompt. Those that never leave the trunk share one run of it."""
+    indices = count()
+    for tree in trees:
+        trunk = cache(partial(trace, tree.trunk))
+        for fork in tree.forks:
+            residuals = trace(tree.whole(fork)).residuals if fork.tail else trunk().residuals[:, : fork.n_shared]
+            yield next(indices), TextResiduals(residuals[:, fork.text.start : fork.text.stop], residuals[:, -1])
 
 
 class Decoder(Protocol):
@@ -115,22 +120,15 @@ class Backend(Protocol):
         """Yield each prompt's index and trace, in any order. `changes` apply to the tokens of the text."""
         ...
 
-    def walk(
-        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
-    ) -> Iterator[TextResiduals]:
-        """Yield the activations of each prompt's text, in order.
+    def walk(self, trees: Sequence[PromptTree], sites: Sequence[HookSite], kv_cache: KVCache | None = None) -> Walk:
+        """Yield the activations of each fork's text.
 
-        This is for prompts that each begin much as the one before, such as a conversation turn by turn. If the backend
-        can use `kv_cache`, the first prompt starts from it, and it is left holding the last.
+        If the backend can use `kv_cache`, the first trunk starts from it, and it is left holding the last.
         """
         ...
 
     def score(self, groups: Sequence[Sequence[Branch]], metric: Metric) -> Float[Tensor, "branch ..."]:
         """Return the metric of every branch, in order. The branches of a group have prompts in common."""
-        ...
-
-    def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
-        """Make `kv_cache` hold these tokens, if this backend can start from it."""
         ...
 
     def decoder(

@@ -6,20 +6,21 @@ beginning of the assistant's reply, written for it, so that the prompt's last to
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 from tokenizers.decoders import DecodeStream
 
-from mi_emotions.data.conversations import Conversation, Message, is_conversation, messages_of
+from mi_emotions import progress
+from mi_emotions.data.conversations import PART_NAMES, Conversation, ConversationLike, Message, is_conversation
+from mi_emotions.data.messages import conversation_of
 from mi_emotions.errors import InputError, expect
 from mi_emotions.files import digest
-from mi_emotions.models.template import Span, Template
+from mi_emotions.models.marks import Span
+from mi_emotions.models.template import Rendered, Template
 
-QUOTED = 150
-"""A cue quotes this many characters from each end of a long turn."""
 Ids = tuple[int, ...]
 
 
@@ -42,7 +43,7 @@ class Prompt:
 
     @property
     def spans(self) -> Sequence["TurnSpan"]:
-        """The role and positions of each message. A single text is one message, the user's."""
+        """The role and positions of each part of a message. A single text is one message, the user's."""
         return [TurnSpan("user", self.start, self.stop)]
 
     def followed_by(self, reply: Sequence[int]) -> "Prompt":
@@ -51,35 +52,26 @@ class Prompt:
 
 
 class TurnSpan(NamedTuple):
-    """The role of one message, and the token positions at which its text starts and stops."""
+    """The role of one part of a message, the token positions at which it starts and stops, and the message's index."""
 
     role: str
     start: int
     stop: int
+    turn: int = 0
 
 
 @dataclass(frozen=True)
 class Transcript(Prompt):
-    """A conversation's tokens. Its text is that of the last message."""
+    """A conversation's tokens. Its text is the last that the template shows."""
 
     turns: tuple[TurnSpan, ...]
+    """The parts that the template shows, in the order in which it shows them."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """A sentence on each way in which the model sees something else than the messages as they were given."""
 
     @property
     def spans(self) -> Sequence[TurnSpan]:
         return self.turns
-
-    @property
-    def token_turns(self) -> list[int | None]:
-        """The index of each token's message, or None for a token of the template."""
-        indices: list[int | None] = [None] * len(self.ids)
-        for index, turn in enumerate(self.turns):
-            indices[turn.start : turn.stop] = [index] * (turn.stop - turn.start)
-        return indices
-
-    @property
-    def token_roles(self) -> list[str | None]:
-        """The role of each token's message, or None for a token of the template."""
-        return [None if index is None else self.turns[index].role for index in self.token_turns]
 
 
 class Chat:
@@ -92,6 +84,8 @@ class Chat:
         self.style = self.template.style
         self.controls = {index for index, token in tokenizer.added_tokens_decoder.items() if self._is_control(token)}
         """The ids of the control tokens."""
+        self.said: list[str] = []
+        """Each sentence that has told the user how a conversation was rendered."""
 
     def _is_control(self, token: AddedToken) -> bool:
         # Qwen's <tool_call> steers the model but is not flagged special; Gemma's "\n" and <b> are just text.
@@ -106,15 +100,20 @@ class Chat:
             self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.special_tokens_map, self.template.source
         )
 
-    def prompt(self, text: str | Conversation, system: str | None = None, question: str = "", cue: str = "") -> Prompt:
+    def prompt(
+        self, text: str | ConversationLike, system: str | None = None, question: str = "", cue: str = ""
+    ) -> Prompt:
         """Return the prompt that has `text`, then `question`, in a user's turn, and a reply that begins with `cue`.
 
-        A conversation is taken whole, with no question or cue. Either comes after the `system` message, if any.
+        A text or a conversation comes after the `system` message, if any.
         """
         expect(system, str | None, "system", "a text")
         system_messages = [Message("system", str(system))] if system else []
         if is_conversation(text) and not isinstance(text, str):
-            return self.transcript([*system_messages, *text])
+            conversation = conversation_of(text)
+            return self.transcript(
+                conversation.with_messages([*system_messages, *conversation.messages]), question, cue
+            )
         if not expect(text, str, "text", "a string or a conversation").strip():
             raise InputError("A text is empty.")
         text = str(text)
@@ -124,60 +123,49 @@ class Chat:
                 "conversation instead: a list of messages, each with a role and a content."
             )
 
-        # The first token of any prompt has outsized activations, so a text that is read never comes first.
-        lead = "Text: " if self.style == "plain text" and question else ""
-        content = lead + text
-        if question:
-            content += f"\n\n{question}"
-        messages = [*system_messages, Message("user", content)]
-        if cue:
-            messages.append(Message("assistant", cue))
-
-        rendered, message_spans = self.template.render(messages)
-        user_start, _ = message_spans[len(system_messages)]
-        text_start = rendered.index(text.strip(), user_start + len(lead))
-        text_span = (text_start, text_start + len(text.strip()))
-        ids, (token_span,) = self._tokenize(rendered, message_spans, [text_span])
+        rendered = self.template.render(Conversation((*system_messages, Message("user", text))), question, cue)
+        self.say(rendered.notes)
+        text_span = rendered.parts[len(system_messages), "user"]
+        ids, (token_span,) = self.tokenize(rendered.text, rendered.verbatim, [text_span])
         self.require_room(len(ids), f"The text that begins {text[:40]!r}")
         return Prompt(ids, *token_span)
 
-    def transcript(self, conversation: Conversation) -> Transcript:
-        """Return a conversation's tokens, up to where the answer begins.
+    def transcript(self, given: ConversationLike, question: str = "", cue: str = "") -> Transcript:
+        """Return a conversation's tokens, then those of the `question`, and a reply that begins with `cue`.
 
-        If its last message is the assistant's, that is a reply to be continued.
+        With neither of those, a last message that is the assistant's is a reply to be continued.
         """
-        messages = messages_of(conversation)
-        rendered, message_spans = self.template.render(messages)
-        ids, token_spans = self._tokenize(rendered, message_spans, message_spans)
-        self.require_room(len(ids), "The conversation")
-        turns = tuple(TurnSpan(message.role, *span) for message, span in zip(messages, token_spans, strict=True))
-        return Transcript(ids, *token_spans[-1], turns)
+        conversation = conversation_of(given)
+        if not conversation.messages:
+            raise InputError("A conversation is empty.")
+        rendered = self.template.render(conversation, question, cue)
+        left_out = [
+            role for turn, role, text in conversation.parts() if text.strip() and (turn, role) not in rendered.parts
+        ]
+        notes = [*conversation.notes, *rendered.notes]
+        for role in dict.fromkeys(left_out):
+            notes.append(f"This model's chat template leaves out {PART_NAMES[role]} here, which so has no tokens.")
+        self.say(notes)
 
-    def turn(self, messages: Sequence[Message], question: str, cue: str) -> Prompt:
-        """Return a prompt in which the last message, after those before it, is the text that `question` asks about.
+        transcript = self.tokens_of(rendered, notes)
+        self.require_room(len(transcript.ids), "The conversation")
+        return transcript
 
-        The cue quotes that message, or the model would answer for the whole conversation.
-        """
-        last = messages[-1]
-        text = last.content
-        if len(messages) == 1 and last.role == "user":
-            return self.prompt(text, None, question, cue)
+    def tokens_of(self, rendered: Rendered, notes: Sequence[str] = ()) -> Transcript:
+        """Return the tokens of a rendered conversation, however many they are."""
+        ids, spans = self.tokenize(rendered.text, rendered.verbatim, list(rendered.parts.values()))
+        turns = tuple(TurnSpan(role, *span, turn) for (turn, role), span in zip(rendered.parts, spans, strict=True))
+        start, stop = spans[-1] if spans else (len(ids), len(ids))
+        return Transcript(ids, start, stop, turns, tuple(notes))
 
-        cue = _quoting(cue, text)
-        question = question.replace("this text", "the last message")
-        if last.role == "user":
-            with_question = [*messages[:-1], Message("user", f"{text}\n\n{question}")]
-        else:
-            with_question = [*messages, Message("user", question)]
+    def say(self, notes: Iterable[str]) -> None:
+        """Tell the user each of these sentences, unless it has been said already."""
+        for note in notes:
+            if note not in self.said:
+                self.said.append(note)
+                progress.say(note)
 
-        rendered, message_spans = self.template.render([*with_question, Message("assistant", cue)])
-        start, stop = message_spans[len(messages) - 1]
-        text_span = (start, min(stop, start + len(text.strip())))
-        ids, (token_span,) = self._tokenize(rendered, message_spans, [text_span])
-        self.require_room(len(ids), "The conversation up to here")
-        return Prompt(ids, *token_span)
-
-    def _tokenize(
+    def tokenize(
         self, rendered: str, message_spans: Sequence[Span], wanted_spans: Sequence[Span]
     ) -> tuple[Ids, list[Span]]:
         """Return the ids of a rendered template, and the span of the tokens that overlap each of `wanted_spans`.
@@ -248,16 +236,6 @@ class Chat:
         """Spell a control token's text in ordinary tokens. Cut in two, it is no longer recognised by the tokenizer."""
         head, tail = self.tokenizer([control[:1], control[1:]], add_special_tokens=False)["input_ids"]
         return head + tail
-
-
-def _quoting(cue: str, text: str) -> str:
-    """Return the cue with a quotation of the text in it. A long text is quoted by its two ends."""
-    quote = text.strip()
-    if len(text) > 2 * QUOTED:
-        quote = f"{text[:QUOTED].strip()} ... {text[-QUOTED:].strip()}"
-    if "the writer" in cue:
-        return cue.replace("the writer", f'the writer of "{quote}"', 1)
-    return f'"{quote}" {cue}'
 
 
 def _overlapping_tokens(characters: Span, lefts: Sequence[int], rights: Sequence[int]) -> Span:

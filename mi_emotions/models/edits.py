@@ -65,7 +65,10 @@ class Edit:
             reply_start = max(len(prompt.ids) - 1, 1)
             spans.append((reply_start, FOREVER))
         if not spans:
-            raise InputError(f"A prompt has no {self.where} message to steer: give it as a conversation that has one.")
+            raise InputError(
+                f"A prompt has no {self.where} message to steer, or none that the chat template shows: give it as a "
+                "conversation that has one."
+            )
         return spans
 
 
@@ -114,7 +117,7 @@ class BatchEdits:
 
 
 def _first_edited_position(placed_edits: Sequence[_PlacedEdit]) -> int:
-    starts = [start for placed in placed_edits for start, _ in placed.spans]
+    starts = [start for placed in placed_edits for start, stop in placed.spans if start < stop]
     return min([FOREVER, *starts])
 
 

@@ -16,10 +16,11 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from mi_emotions.models import hardware
-from mi_emotions.models.backend import Activations, Backend, Change, Decoder, KVCache
+from mi_emotions.models.backend import Activations, Backend, Change, Decoder
 from mi_emotions.models.chat import Chat, Prompt
 from mi_emotions.models.edits import BatchEdits, Edit
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.kv_cache import KVCache
 
 TOP_K = 50
 """A token is sampled from among this many of the likeliest."""

@@ -17,15 +17,17 @@ from mi_emotions.models.backend import (
     Change,
     Changes,
     Decoder,
-    KVCache,
     Metric,
     StopForward,
-    TextResiduals,
     Trace,
+    Walk,
     removing,
+    walk_by_tracing,
 )
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.kv_cache import KVCache
+from mi_emotions.models.prompt_trees import PromptTree
 
 BATCH_TOKENS = 1024
 """The most tokens in a batch, padding included, unless another budget is given."""
@@ -99,15 +101,9 @@ class HookedBackend:
             traces = self._trace_batch(batch, sites, losses, changes, indices)
             yield from zip(indices, traces, strict=True)
 
-    def walk(
-        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
-    ) -> Iterator[TextResiduals]:
-        """Yield the activations of each prompt's text, in order. Each prompt is run whole, without the cache."""
-
-        def trace_alone(prompt: Prompt) -> Trace:
-            return next(self._trace_batch([prompt], sites, losses=False, changes={}))
-
-        return (TextResiduals.of(prompt, trace_alone(prompt)) for prompt in prompts)
+    def walk(self, trees: Sequence[PromptTree], sites: Sequence[HookSite], kv_cache: KVCache | None = None) -> Walk:
+        """Yield the activations of each fork's text. No cache is used, since not every model's can be cut back."""
+        return walk_by_tracing(trees, lambda prompt: next(self._trace_batch([prompt], sites, losses=False, changes={})))
 
     def _trace_batch(
         self,
@@ -179,9 +175,6 @@ class HookedBackend:
         every_token = _span_mask([(0, len(ids))], len(ids))
         steering_hooks = _change_hooks(changes, every_token, torch.arange(len(ids)))
         return self.logits([ids], [*steering_hooks, *hooks])[:, -1].float()
-
-    def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
-        """Do nothing. Some of these models' caches cannot be cut back, so every reply starts afresh."""
 
     def decoder(
         self,

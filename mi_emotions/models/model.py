@@ -15,10 +15,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions import progress
-from mi_emotions.data.conversations import Conversation, is_conversation
+from mi_emotions.data.conversations import ConversationLike, is_conversation
 from mi_emotions.errors import CheckError, InputError, blaming, expect
 from mi_emotions.models import patching
-from mi_emotions.models.backend import Backend, Branch, Changes, KVCache, Metric, TextResiduals, Trace
+from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Trace, Walk, walk_by_tracing
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.edits import BatchEdits, Edit, require_reached
@@ -34,12 +34,14 @@ from mi_emotions.models.generation import (
 )
 from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.hooked_backend import HookedBackend
+from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
+from mi_emotions.models.prompt_trees import PromptTree
 from mi_emotions.models.steering_options import Unit, Way, Where
 from mi_emotions.store import even_chunks
 
-PromptsLike = str | Conversation | Iterable[str | Conversation | Prompt]
+PromptsLike = str | ConversationLike | Iterable[str | ConversationLike | Prompt]
 Score = Metric | Callable[[Float[Tensor, "row vocab"]], Float[Tensor, "row ..."]]
 
 LEAK = "patching every position leaves {:.0%} of the gap, so information travels outside the residual stream"
@@ -161,22 +163,19 @@ class Model(Network):
             changes = {}
         return self.backend.trace(prompts, self._sites(layers), losses, changes)
 
-    def walk(
-        self, prompts: Sequence[Prompt], layers: Sequence[int], kv_cache: KVCache | None = None
-    ) -> Iterator[TextResiduals]:
-        """Yield the residual stream of each prompt's text, in order.
+    def walk(self, trees: Sequence[PromptTree], layers: Sequence[int], kv_cache: KVCache | None = None) -> Walk:
+        """Yield the residual stream of each fork's text, with the fork's index among those of all the trees.
 
-        What each prompt has in common with the one before it is computed once, unless the model is steered or runs on
-        the hooked backend.
+        A trunk is computed once for all of its forks, unless the model is steered or runs on the hooked backend.
         """
         if not self.edits:
-            return self.backend.walk(prompts, self._sites(layers), kv_cache)
+            return self.backend.walk(trees, self._sites(layers), kv_cache)
 
         def trace_alone(prompt: Prompt) -> Trace:
             _, trace = next(self.trace([prompt], layers))
             return trace
 
-        return (TextResiduals.of(prompt, trace_alone(prompt)) for prompt in prompts)
+        return walk_by_tracing(trees, trace_alone)
 
     @frozen_weights()
     def cache(
@@ -320,8 +319,9 @@ class Model(Network):
             strength: How far to steer, and with its sign which way. The push is the strength times the unit.
             way: `add` the push; `rotate`, which adds it and restores each token's norm; `set` the projection to that
                 of ordinary text plus the push; or `cap` it there.
-            where: `reply`, which is the last prompt token and all after it; `all` positions; the messages of the
-                `system`, `user` or `assistant`; or the positions in `range(start, stop)`, given as a pair.
+            where: `reply`, which is the last prompt token and all after it; `all` positions; the parts of one role,
+                which is `system`, `user`, `assistant`, `reasoning`, `tool_call` or `tool`; or the positions in
+                `range(start, stop)`, given as a pair.
             unit: The unit of the strength: the direction's own scale, which is `sigma` for an axis, or the mean `norm`
                 of ordinary tokens at that layer.
             layers: Make the same edit at each of these. The default is the direction's own layer.
@@ -463,7 +463,7 @@ class Model(Network):
 
     def stream(
         self,
-        prompt: str | Conversation,
+        prompt: str | ConversationLike,
         max_new_tokens: int = 100,
         temperature: float = 0.0,
         seed: int = 0,

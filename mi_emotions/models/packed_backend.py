@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 import torch
@@ -21,33 +21,33 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mi_emotions.models import attention, hardware
-from mi_emotions.models.attention import AttentionContext, Heads
+from mi_emotions.models.attention import AttentionContext
 from mi_emotions.models.backend import (
     Activations,
     Branch,
     Changes,
     Decoder,
-    KVCache,
     Metric,
     StopForward,
     TextResiduals,
     Trace,
+    Walk,
 )
 from mi_emotions.models.chat import Ids, Prompt, shared_prefix
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.kv_cache import KVCache, Memory, select, update_each, with_room, zero_cache
 from mi_emotions.models.packing import (
     PACK_ROWS,
+    ROOT,
     Pack,
     Plan,
     pack_branches,
     pack_prompts,
     residual_layer,
-    runs_of_prompts,
 )
+from mi_emotions.models.prompt_trees import Fork, PromptTree, Stretch, packs_of_stretches
 
-Memory = dict[int, tuple[Heads, Heads]]
-"""The cached keys and values of each layer."""
 LayerHooks = Mapping[int, Callable[[Activations], Activations]]
 """What to do to the residual stream at the input of each of some layers."""
 
@@ -108,14 +108,17 @@ class PackedBackend:
             past = {}
         n_past = max((keys.shape[2] for keys, _ in past.values()), default=0)
         positions = plan.positions + n_past
-        visible = nn.functional.pad(plan.visible, (n_past, 0), value=True)
+        # Only the end of the past needs a mask: the rest is seen by every row, or else is beyond the sliding window.
+        n_near = min(n_past, max(filter(None, self.windows), default=0)) if n_past > len(positions) else n_past
+        n_far = n_past - n_near
+        visible = nn.functional.pad(plan.visible, (n_near, 0), value=True)
 
         distance = None
         if any(self.windows):
-            key_positions = torch.cat([torch.arange(n_past, device=self.device), positions])
+            key_positions = torch.cat([torch.arange(n_far, n_past, device=self.device), positions])
             distance = (positions.int()[:, None] - key_positions.int())[None]
 
-        layout = AttentionContext(visible[None], distance, self.windows, memory, past=past)
+        layout = AttentionContext(visible[None], distance, self.windows, memory, past=past, n_far=n_far)
         return self._forward(plan.tokens[None], positions[None], layout, hooks)
 
     @torch.no_grad()
@@ -181,37 +184,46 @@ class PackedBackend:
             tokens.extend((path[position], index, position) for position in positions[index])
         return torch.tensor(tokens, dtype=torch.long, device=self.device).reshape(-1, 3).T
 
-    def walk(
-        self, prompts: Sequence[Prompt], sites: Sequence[HookSite], kv_cache: KVCache | None = None
-    ) -> Iterator[TextResiduals]:
-        """Yield the activations of each prompt's text, in order.
+    def walk(self, trees: Sequence[PromptTree], sites: Sequence[HookSite], kv_cache: KVCache | None = None) -> Walk:
+        """Yield the activations of each fork's text.
 
-        The prompts are packed a few at a time. Each pack starts from the keys and values that the last prompt of the
-        one before it left, and holds only the tokens that come after those.
+        A trunk is computed once, a stretch at a time, with the forks that leave it there hung on it in the same pack.
+        Only the trunk's keys and values are kept, and of its activations only those that a later fork reads.
         """
+        if not trees:
+            return
         # The caller's cache needs every layer. One of our own needs only those below the last site.
         to_the_end = kv_cache is not None
         cache = KVCache() if kv_cache is None else kv_cache
-        for group in runs_of_prompts(prompts, self.pack_rows):
-            n_cached = min(_n_reusable_tokens(cache, prompt) for prompt in group)
+        needed = (fork.first_needed for fork in trees[0].forks)
+        cache.cut(min([shared_prefix(cache.ids, trees[0].trunk.ids), *needed]))
+        first_forks = [0, *accumulate(len(tree.forks) for tree in trees)]
+
+        held = torch.empty(0)  # the trunk's activations up to the end of the last stretch: site × token × d_model
+        for stretches in packs_of_stretches(trees, len(cache.ids), self.pack_rows):
             pack = Pack()
+            paths = [_add_stretch(pack, trees[stretch.tree], stretch) for stretch in stretches]
+            cache.cut(stretches[0].start)
             memory: Memory = {}
-            paths = [torch.tensor(pack.add_prompt(prompt.ids[n_cached:]), device=self.device) for prompt in group]
-            residuals, _ = self._read(
-                pack.plan(self.device), sites, to_the_end, {}, None, memory=memory, past=cache.first(n_cached)
-            )
+            residuals, _ = self._read(pack.plan(self.device), sites, to_the_end, {}, None, memory, cache.memory)
 
-            # The memory now holds the past and then the whole pack, of which only the last prompt's rows are kept.
-            if len(group) > 1:
-                kept_slots = torch.cat([torch.arange(n_cached, device=self.device), n_cached + paths[-1]])
-                _update_each(memory, partial(_select, dim=2, indices=kept_slots))
-            cache.ids = group[-1].ids
+            # The memory now holds the past and then the whole pack, of which only the last trunk is kept.
+            last = stretches[-1]
+            last_trunk_rows, _ = paths[-1]
+            kept_slots = torch.cat([torch.arange(last.start), last.start + torch.tensor(last_trunk_rows).long()])
+            cache.ids = trees[last.tree].trunk.ids[: last.stop]
             cache.memory = memory
+            update_each(memory, partial(select, dim=2, indices=kept_slots))
 
-            for prompt, path in zip(group, paths, strict=True):
-                text_rows = path[prompt.start - n_cached : prompt.stop - n_cached]
-                text_and_last = _select_rows(residuals, torch.cat([text_rows, path[-1:]]))
-                yield TextResiduals(text=text_and_last[:, :-1], last=text_and_last[:, -1])
+            for stretch, (trunk_rows, tails_rows) in zip(stretches, paths, strict=True):
+                on_trunk = _select_rows(residuals, torch.tensor(trunk_rows, dtype=torch.long, device=self.device))
+                held = torch.cat([held, on_trunk], dim=1) if stretch.start and held.ndim > 1 else on_trunk
+                held_from = stretch.stop - held.shape[1]
+                for index, tail_rows in zip(stretch.forks, tails_rows, strict=True):
+                    on_tail = _select_rows(residuals, torch.tensor(tail_rows, dtype=torch.long, device=self.device))
+                    fork = trees[stretch.tree].forks[index]
+                    yield first_forks[stretch.tree] + index, _text_of(fork, held, held_from, on_tail)
+                held = held[:, max(stretch.first_needed_later - held_from, 0) :]
 
     def _read(
         self,
@@ -263,16 +275,6 @@ class PackedBackend:
             losses.append(nn.functional.cross_entropy(logits, target_chunk.to(logits.device), reduction="none"))
         return torch.cat(losses)
 
-    def prefill(self, ids: Ids, kv_cache: KVCache) -> None:
-        """Make `kv_cache` hold these tokens. It keeps the prefix that it has, and gains the rest a pack at a time."""
-        n_cached = shared_prefix(kv_cache.ids, ids)
-        kv_cache.memory = kv_cache.first(n_cached)
-        kv_cache.ids = ids[:n_cached]
-        for start in range(n_cached, len(ids), self.pack_rows):
-            prefix = ids[: start + self.pack_rows]
-            prompt_without_text = Prompt(prefix, len(prefix), len(prefix))
-            next(self.walk([prompt_without_text], [], kv_cache))
-
     def decoder(
         self,
         prompts: Sequence[Ids],
@@ -294,9 +296,9 @@ class PackedBackend:
         n_slots = n_prefilled + n_spare
 
         if kv_cache is not None and len(set(prompts)) == 1 and 0 < n_prefilled <= min(first_edited):
-            self.prefill(prompts[0][:-1], kv_cache)
+            list(self.walk([PromptTree(Prompt(prompts[0][:-1], 0, 0))], [], kv_cache))
             memory = dict(kv_cache.memory)
-            _update_each(memory, lambda heads: _with_room(heads.expand(len(prompts), -1, -1, -1), n_spare))
+            update_each(memory, lambda heads: with_room(heads.expand(len(prompts), -1, -1, -1), n_spare))
         else:
             memory = self._prefill_batch([ids[:-1] for ids in prompts], n_prefilled, n_slots, changes, first_edited)
 
@@ -311,13 +313,13 @@ class PackedBackend:
             nonlocal n_slots, live_rows
             if kept_rows is not None:
                 live_rows = live_rows[kept_rows.to(self.device)]
-                _update_each(memory, partial(_select, dim=0, indices=kept_rows))
+                update_each(memory, partial(select, dim=0, indices=kept_rows))
 
             slot = next(free_slots)
             if slot == n_slots:
                 n_new_slots = max(SPARE_SLOTS, n_slots // GROWTH_DIVISOR)
                 n_slots += n_new_slots
-                _update_each(memory, partial(_with_room, n_slots=n_new_slots))
+                update_each(memory, partial(with_room, n_slots=n_new_slots))
 
             # A slot of padding has a negative position, and an empty slot has one that is later than the query's.
             slots = torch.arange(n_slots, device=self.device)
@@ -367,7 +369,7 @@ class PackedBackend:
             rows = torch.tensor(padded_paths, dtype=torch.long)  # prompt × slot
             for layer, (keys, values) in pack_memory.items():
                 if layer not in memory:
-                    memory[layer] = _zero_cache(keys, len(prompts), n_slots), _zero_cache(values, len(prompts), n_slots)
+                    memory[layer] = zero_cache(keys, len(prompts), n_slots), zero_cache(values, len(prompts), n_slots)
                 for cache, heads in zip(memory[layer], (keys, values), strict=True):
                     cache[indices, :, :end] = heads[0][:, rows.to(heads.device)].transpose(0, 1)
         return memory
@@ -389,9 +391,27 @@ def _sliding_windows(config: Any) -> list[int | None]:
     return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
 
 
-def _n_reusable_tokens(cache: KVCache, prompt: Prompt) -> int:
-    """Return how many of a prompt's first tokens can come from the cache. Its text and its last token must be run."""
-    return min(shared_prefix(cache.ids, prompt.ids), prompt.start, len(prompt.ids) - 1)
+def _add_stretch(pack: Pack, tree: PromptTree, stretch: Stretch) -> tuple[list[int], list[list[int]]]:
+    """Add a stretch to a pack, and return the rows of its trunk and those of each fork's tail."""
+    trunk_rows = pack.add_prompt(tree.trunk.ids[stretch.start : stretch.stop])
+    tails_rows = []
+    for index in stretch.forks:
+        fork = tree.forks[index]
+        n_on_stretch = fork.n_shared - stretch.start
+        tails_rows.append(pack.add_prompt(fork.tail, after=trunk_rows[n_on_stretch - 1] if n_on_stretch else ROOT))
+    return trunk_rows, tails_rows
+
+
+def _text_of(
+    fork: Fork,
+    on_trunk: Float[Tensor, "site token d_model"],
+    trunk_from: int,
+    on_tail: Float[Tensor, "site tail d_model"],
+) -> TextResiduals:
+    """Return a fork's activations, from those of its tail and those of its trunk from the position `trunk_from` on."""
+    first = fork.first_needed
+    from_first = torch.cat([on_trunk[:, first - trunk_from : fork.n_shared - trunk_from], on_tail], dim=1)
+    return TextResiduals(text=from_first[:, fork.text.start - first : fork.text.stop - first], last=from_first[:, -1])
 
 
 def _stand_ins(prompts: Sequence[Ids], first_edited: Sequence[int]) -> list[int]:
@@ -427,26 +447,6 @@ def _select_rows(residuals: Sequence[Activations], rows: Int[Tensor, " token"]) 
     for at_layer, selected_at_layer in zip(residuals, selected, strict=True):
         torch.index_select(at_layer, 0, rows, out=selected_at_layer)
     return selected
-
-
-def _update_each(memory: Memory, update: Callable[[Heads], Heads]) -> None:
-    """Update the keys and the values in place and a layer at a time, so that there are never two of the whole cache."""
-    for layer, (keys, values) in memory.items():
-        memory[layer] = update(keys), update(values)
-
-
-def _select(heads: Heads, dim: int, indices: Int[Tensor, " index"]) -> Heads:
-    return heads.index_select(dim, indices.to(heads.device))
-
-
-def _with_room(heads: Heads, n_slots: int) -> Heads:
-    """Return keys or values with `n_slots` empty slots after them."""
-    return nn.functional.pad(heads, (0, 0, 0, n_slots)).contiguous()
-
-
-def _zero_cache(like: Heads, batch_size: int, n_slots: int) -> Heads:
-    _, n_heads, _, d_head = like.shape
-    return like.new_zeros(batch_size, n_heads, n_slots, d_head)
 
 
 def _before_block(

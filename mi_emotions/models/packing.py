@@ -23,7 +23,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mi_emotions.models.backend import Branch
-from mi_emotions.models.chat import Ids, Prompt, shared_prefix
+from mi_emotions.models.chat import Ids
 from mi_emotions.models.hook_sites import HookSite
 
 PACK_ROWS = 1024
@@ -87,14 +87,16 @@ class Pack:
     _paths: dict[Ids, list[int]] = field(default_factory=dict)
     """The path of each prompt that a branch has used."""
 
-    def add_prompt(self, ids: Ids, shared: int | None = None) -> list[int]:
+    def add_prompt(self, ids: Ids, shared: int | None = None, after: int = ROOT) -> list[int]:
         """Add the rows of a prompt that the pack does not have yet, and return the prompt's path.
 
-        If `shared` is given, the rows after the first `shared` are this prompt's alone, and so may be changed.
+        If `shared` is given, the rows after the first `shared` are this prompt's alone, and so may be changed. If
+        `after` is given, the tokens follow that row, and the path is of them alone.
         """
         path: list[int] = []
-        parent = ROOT
-        for position, token in enumerate(ids):
+        parent = after
+        first_position = 0 if after == ROOT else self.rows[after].position + 1
+        for position, token in enumerate(ids, first_position):
             new_row = len(self.rows)
             is_shareable = shared is None or position < shared
             row = self._children.setdefault((parent, token), new_row) if is_shareable else new_row
@@ -222,24 +224,3 @@ def pack_prompts(
         paths[index] = pack.add_prompt(ids, shared)
     if paths:
         yield pack, paths
-
-
-def runs_of_prompts(prompts: Sequence[Prompt], budget: int = PACK_ROWS) -> Iterator[list[Prompt]]:
-    """Yield the prompts in order, in runs that each have about `budget` new tokens.
-
-    A prompt's new tokens are those after the prefix that it shares with the prompt before it.
-    """
-    run: list[Prompt] = []
-    n_rows = 0
-    previous_ids: Ids = ()
-    for prompt in prompts:
-        n_new_tokens = len(prompt.ids) - shared_prefix(previous_ids, prompt.ids)
-        if run and n_rows + n_new_tokens // 2 > budget:
-            yield run
-            run = []
-            n_rows = 0
-        run.append(prompt)
-        n_rows += n_new_tokens
-        previous_ids = prompt.ids
-    if run:
-        yield run

@@ -7,6 +7,8 @@ from torch import nn
 
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 onednn_layout = getattr(torch.ops.mkldnn, "_reorder_linear_weight", None)
+flash_attention_on_cpu = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+"""Unlike the public function, this also returns the logarithm of each query's softmax denominator."""
 
 
 def cpu_has_bfloat16() -> bool:

@@ -4,7 +4,7 @@ from typing import Literal
 
 Way = Literal["add", "rotate", "set", "cap"]
 """How the residual stream is moved along the direction."""
-Where = Literal["reply", "all", "system", "user", "assistant"] | tuple[int, int]
+Where = Literal["reply", "all", "system", "user", "assistant", "reasoning", "tool_call", "tool"] | tuple[int, int]
 """Which tokens are steered. A pair is the start and the stop of a range of positions."""
 Unit = Literal["sigma", "norm"]
 """The length that a strength of 1 stands for."""

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mi_emotions.data import builtin
-from mi_emotions.data.conversations import Message
-from mi_emotions.data.texts import Texts
+from mi_emotions.data.conversations import Conversation, Part
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.probes import PROBES
@@ -21,14 +20,15 @@ from mi_emotions.framework.job import checked_store
 from mi_emotions.identity import identity
 from mi_emotions.methods import effects
 from mi_emotions.methods.readers import TokenColumns
-from mi_emotions.methods.readouts import token_table
+from mi_emotions.methods.readouts import Pooled, pooled, token_values
 from mi_emotions.methods.trials import Intervention, TrialRunner
-from mi_emotions.models.backend import KVCache
-from mi_emotions.models.chat import Ids, TurnSpan, shared_prefix
+from mi_emotions.models.chat import Ids, Transcript, TurnSpan, shared_prefix
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.generation import Request
 from mi_emotions.models.hook_sites import HookSite
+from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.models.model import Model
+from mi_emotions.models.turn_prompts import turn_prompts
 from mi_emotions.store import Store
 from mi_emotions.tasks.reading import Reading, TextRater
 from mi_emotions.tasks.workbench import SteeringMix, Workbench
@@ -37,9 +37,6 @@ AXIS_STRENGTHS = (1, 2, 3, 4, 6, 8, 12)
 """The strengths, in σ, at which the fluency of valence and arousal is tried."""
 VECTOR_STRENGTHS = (0.5, 1, 2, 3, 4, 6, 8)
 """The strengths at which the fluency of any other direction is tried."""
-
-TurnKey = tuple[list[str], Ids, TurnSpan]
-"""All that a turn's values depend on: the columns that are read, the tokens up to its end, and its place in them."""
 
 
 class Step(NamedTuple):
@@ -55,8 +52,9 @@ class Step(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """One message as it was read: its scores as a whole, if it has any, and each token's values."""
+    """One part of a message as it was read: its scores as a whole, if it has any, and each token's values."""
 
+    part: Part
     reading: Reading | None
     tokens: list[str]
     values: list[list[float]]
@@ -67,8 +65,21 @@ class ConversationCache:
     """What is known of one conversation, so that each new turn is all that is computed."""
 
     kv_cache: KVCache = field(default_factory=KVCache)
-    turns: list[tuple[TurnKey, Turn]] = field(default_factory=list)
-    """The turns that have been read, each with all that it depends on."""
+    titles: Sequence[str] = ()
+    """The columns that were read."""
+    transcript: Ids = ()
+    """The conversation's tokens when it was last read."""
+    turns: list[Turn] = field(default_factory=list)
+
+    def n_known(self, parts: Sequence[Part], transcript: Transcript, titles: Sequence[str]) -> int:
+        """Return how many of these parts, from the first on, were read already with the same tokens before them."""
+        if titles != self.titles:
+            return 0
+        n_same_parts = shared_prefix([turn.part for turn in self.turns], parts)
+        n_same_tokens = shared_prefix(self.transcript, transcript.ids)
+        changed = {(span.turn, span.role) for span in transcript.turns if span.stop > n_same_tokens}
+        first_changed = (index for index, part in enumerate(parts) if (part.turn, part.role) in changed)
+        return min(n_same_parts, next(first_changed, len(parts)))
 
 
 class ChatSession:
@@ -150,7 +161,7 @@ class ChatSession:
 
     def replies(
         self,
-        messages: Sequence[Message],
+        conversation: Conversation,
         rows: Sequence[SteeringMix],
         columns: TokenColumns,
         kv_cache: KVCache,
@@ -160,7 +171,7 @@ class ChatSession:
     ) -> Iterator[Step]:
         """Yield the steps of a reply for each of the `rows`, steered as that row says, from one batch and one seed."""
         model = self.bench.model()
-        prompt = model.chat.transcript(messages)
+        prompt = model.chat.transcript(conversation)
         requests = []
         for mix in rows:
             edits = []
@@ -176,50 +187,58 @@ class ChatSession:
                 values = columns.read([watched[HookSite(layer)] for layer in columns.layers]).tolist()
             yield Step(pieces, values)
 
-    def turns(self, messages: Sequence[Message], columns: TokenColumns, cache: ConversationCache) -> list[Turn]:
-        """Return each message as `read` and `colour` give it, unsteered. Those in `cache` are not run again."""
+    def turns(self, conversation: Conversation, columns: TokenColumns, cache: ConversationCache) -> list[Turn]:
+        """Return each part as `read` and `colour` give it, unsteered. Those in `cache` are not run again.
+
+        One walk gives the readings and the tokens' values, and leaves the keys and values for the next reply.
+        """
         model = self.bench.model()
-        prompt = model.chat.transcript(messages)
-        if not columns.titles:
-            return [Turn(None, [], []) for _ in messages]
+        transcript = model.chat.transcript(conversation)
+        parts = conversation.parts()
+        n_known = cache.n_known(parts, transcript, columns.titles)
+        new_parts = parts[n_known:]
+        rater = self._rater()
+        rated = [part for part in new_parts if rater and part.is_readable]
+        question, cue = (rater.axes.site.question, rater.axes.site.cue) if rater else ("", "")
+        tree = turn_prompts(model.chat, conversation, rated, question, cue)
 
-        keys = [(columns.titles, prompt.ids[: span.stop], span) for span in prompt.turns]
-        n_known = shared_prefix([key for key, _ in cache.turns], keys)
-        if n_known < len(messages):
-            readings = self._readings(model, messages, n_known, cache.kv_cache)
-            with_new_turns_only = replace(prompt, turns=prompt.turns[n_known:])
-            table = token_table(model, [with_new_turns_only], columns, cache.kv_cache)
-            new_turns = []
-            for index in range(n_known, len(messages)):
-                tokens = table.loc[table["turn"] == index - n_known]
-                turn = Turn(readings.get(index), list(tokens["token"]), tokens[columns.titles].to_numpy().tolist())
-                new_turns.append((keys[index], turn))
-            cache.turns[n_known:] = new_turns
-        return [turn for _, turn in cache.turns[: len(messages)]]
+        # The new tokens are one more fork, with a tail only where the template shows a last turn differently.
+        new_keys = {(part.turn, part.role) for part in new_parts}
+        spans = {(span.turn, span.role): span for span in transcript.turns if (span.turn, span.role) in new_keys}
+        forks = list(tree.forks)
+        start = min((span.start for span in spans.values()), default=0)
+        if spans and columns.titles:
+            stop = max(span.stop for span in spans.values())
+            forks.append(tree.fork(0, transcript.ids[:stop], TurnSpan("", start, stop)))
+        layers = [*columns.layers, *(rater.scorer.layers if rater else ())]
+        found = dict(model.walk([replace(tree, forks=tuple(forks))], layers, cache.kv_cache))
 
-    def _readings(
-        self, model: Model, messages: Sequence[Message], first_turn: int, kv_cache: KVCache
-    ) -> dict[int, Reading]:
-        """Return the scores of each turn with text from `first_turn` on, by index. Without axes there are none."""
+        n_columns = len(columns.layers)
+        readings: dict[Part, Reading] = {}
+        if rater and rated:
+            both = pooled(((index, found[index]) for index in range(len(rated))), len(rated), len(layers), model)
+            scored = rater.scorer(Pooled(both.mean[:, n_columns:], both.last[:, n_columns:]))
+            readings = dict(zip(rated, rater.readings(scored), strict=True))
+        values = token_values(columns, found[len(rated)].text[:n_columns], start) if len(rated) in found else None
+
+        cache.titles = columns.titles
+        cache.transcript = transcript.ids
+        del cache.turns[n_known:]
+        for part in new_parts:
+            turn = Turn(part, readings.get(part), [], [])
+            span = spans.get((part.turn, part.role))
+            if span and values is not None:
+                turn.tokens.extend(model.chat.pieces(transcript.ids[span.start : span.stop]))
+                turn.values.extend(values[span.start - start : span.stop - start].tolist())
+            cache.turns.append(turn)
+        return list(cache.turns)
+
+    def _rater(self) -> TextRater | None:
+        """Return what scores whole turns. Without axes there is none."""
         if "axes" not in self.at_hand:
-            return {}
-        if not any(message.role != "system" and message.content.strip() for message in messages):
-            return {}
-        rows = [row for row in Texts([list(messages)]) if row.text and row.turn >= first_turn]
-        if not rows:
-            return {}
-
-        axes = self.bench.axes
+            return None
         probes = self.bench.probes if "probes" in self.at_hand else None
-        rater = TextRater(model, axes, probes, unchecked=self.bench.unchecked)
-        measure = rater.measurer(are_turns=True, kv_cache=kv_cache)
-        readings = rater.readings(measure([rater.prompt(row) for row in rows]))
-        return {row.turn: reading for row, reading in zip(rows, readings, strict=True)}
-
-    def prepare(self, messages: Sequence[Message], kv_cache: KVCache) -> None:
-        """Take the conversation in now, so that the next reply need only take in the next message."""
-        model = self.bench.model()
-        model.backend.prefill(model.chat.transcript(messages).ids, kv_cache)
+        return TextRater(self.bench.model(), self.bench.axes, probes, unchecked=self.bench.unchecked)
 
 
 def _fluent_range(model: Model, direction: Direction, store: Store) -> tuple[float, float]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import count
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from mi_emotions.data.conversations import Conversation, Part
 from mi_emotions.data.inputs import TextRow
+from mi_emotions.data.texts import Item, rows_of
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.probes.result import MAX_SHOWN
 from mi_emotions.methods.axes import Axes
@@ -24,8 +26,14 @@ from mi_emotions.tasks.reading import Given, as_texts
 
 MAX_PLOTTED = 10
 """Only this many conversations, the first ones, get a plot of their turns."""
-SPEAKERS = {"user": (drawing.BLUE, "-o"), "assistant": (drawing.RED, "--s")}
-"""The colour and style of each speaker's line."""
+SPEAKERS = {
+    "user": (drawing.BLUE, "-o"),
+    "assistant": (drawing.RED, "--s"),
+    "reasoning": (drawing.RED, ":^"),
+    "tool": ("grey", "x"),
+}
+"""The colour and style of the line of each role that is plotted."""
+NOT_SHOWN = "The chat template leaves this out of the whole conversation, so it has no tokens there."
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,40 +45,43 @@ class Coloured:
     """A row for each token: its `text`, `turn` and `role`, the `token` and its values."""
     about: str
     """The sentences that open the page."""
-    rows: Sequence[TextRow]
+    items: Sequence[Item]
+    """The texts or conversations."""
     limits: Mapping[str, float]
     """The columns of `tokens` that the page colours by, each with the value that gets the full colour."""
     titles: Sequence[str] = ()
-    """What to say of each row."""
+    """What to say of each of the `rows`."""
     paths: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """The measures to plot over a conversation's turns, each with a value for every row."""
+
+    @property
+    def rows(self) -> list[TextRow]:
+        """The rows of all the items that have text."""
+        return [row for item in self.items for row in rows_of(item) if row.text]
 
     def html(self) -> str:
         """Return the page, with a fold for each text, and for each conversation one that holds a fold for each turn."""
         blocks: list[Block] = [self.about]
-        tokens_by_turn = dict(iter(self.tokens.groupby(["text", "turn"])))
-        for text_index, row_indices in enumerate(_rows_by_text(self.rows)):
+        tokens_by_part = dict(iter(self.tokens.groupby(["text", "turn", "role"])))
+        row_indices = count()
+        for text_index, item in enumerate(self.items):
+            rows = {next(row_indices): row for row in rows_of(item) if row.text}
             folds: list[Block] = []
-            for row_index in row_indices:
-                tokens = tokens_by_turn.get((text_index, self.rows[row_index].turn))
-                views = [] if tokens is None else self._views(tokens)
-                folds.append(Fold(self._heading(text_index, row_index), views, open=True))
+            for row_index, row in rows.items():
+                part = row.part or Part(0, "user", row.text)
+                tokens = tokens_by_part.get((text_index, part.turn, part.role))
+                views: list[Block] = [part.text, NOT_SHOWN] if tokens is None else self._views(tokens)
+                heading = f"Turn {part.turn}, {part.role}" if row.part else f"Text {text_index + 1}"
+                folds.append(Fold(f"{heading}: {self.titles[row_index]}" if self.titles else heading, views, open=True))
 
-            first_row = self.rows[row_indices[0]]
-            if not first_row.messages:
+            if not isinstance(item, Conversation):
                 blocks += folds
                 continue
             if self.paths and text_index < MAX_PLOTTED:
-                plot = Plot("path", "Each speaker's path over the turns.", partial(self._plot_paths, row_indices))
-                folds.insert(0, plot)
-            blocks.append(Fold(f"Conversation {first_row.cells['conversation']}", folds, open=text_index == 0))
+                parts = {row_index: row.part for row_index, row in rows.items() if row.part}
+                folds.insert(0, Plot("path", "Each speaker's path over the turns.", partial(self._plot_paths, parts)))
+            blocks.append(Fold(f"Conversation {item.id}", folds, open=text_index == 0))
         return page(f"Texts as {self.model} reads them", [Section("", blocks)])
-
-    def _heading(self, text_index: int, row_index: int) -> str:
-        row = self.rows[row_index]
-        heading = f"Turn {row.turn}, {row.cells['role']}" if row.messages else f"Text {text_index + 1}"
-        title = self.titles[row_index] if self.titles else ""
-        return f"{heading}: {title}" if title else heading
 
     def _views(self, tokens: pd.DataFrame) -> list[Block]:
         """Return these tokens once for each column that the page colours by."""
@@ -78,47 +89,37 @@ class Coloured:
             coloured(name.capitalize(), tokens["token"], tokens[name], limit) for name, limit in self.limits.items()
         ]
 
-    def _plot_paths(self, row_indices: Sequence[int]) -> Figure:
-        """Plot each measure over the turns of one conversation, with a line for each speaker."""
+    def _plot_paths(self, parts: Mapping[int, Part]) -> Figure:
+        """Plot each measure over the parts of one conversation, which are keyed by their row, with a line a role."""
         n_columns = min(len(self.paths), 3)
         n_rows = math.ceil(len(self.paths) / n_columns)
         figure, axes = drawing.panels(n_columns, n_rows, size=(3.7, 2.4))
         for ax, (name, values) in zip(axes, self.paths.items(), strict=False):
             for role, (line_colour, style) in SPEAKERS.items():
-                spoken = [index for index in row_indices if self.rows[index].cells["role"] == role]
-                turns = [self.rows[index].turn for index in spoken]
-                ax.plot(turns, [values[index] for index in spoken], style, ms=4, color=line_colour, label=role)
+                turns = {row: part.turn for row, part in parts.items() if part.role == role}
+                if turns:
+                    heights = [values[row] for row in turns]
+                    ax.plot(list(turns.values()), heights, style, ms=4, color=line_colour, label=role)
             ax.set(xlabel="Turn", ylabel=name, ylim=(1, 9) if "1 to 9" in name else None)
             ax.locator_params("x", integer=True)
         for unused in axes[len(self.paths) :]:
             unused.remove()
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(SPEAKERS))
         return figure
 
     def _repr_html_(self) -> str:
         return in_notebook(self.html(), height=min(700, 160 + 170 * len(self.rows)))
 
 
-def _rows_by_text(rows: Sequence[TextRow]) -> list[list[int]]:
-    """Return the row indices of each text or conversation. A text has one row, and a conversation one a turn."""
-
-    def text_of(index: int) -> str | int:
-        row = rows[index]
-        return row.cells["conversation"] if row.messages else index
-
-    return [list(indices) for _, indices in groupby(range(len(rows)), text_of)]
-
-
-def colour_rows(
-    model: Model, readers: Sequence[tuple[Reader, Sequence[str | int] | None]], rows: Sequence[TextRow], unchecked: bool
+def colour_items(
+    model: Model, readers: Sequence[tuple[Reader, Sequence[str | int] | None]], items: Sequence[Item], unchecked: bool
 ) -> Coloured:
-    """Colour the rows by each reader's named values, or by all of them.
+    """Colour texts or conversations by each reader's named values, or by all of them.
 
     If a reader has many values, those that rise highest are shown. A value that failed its held-out test is kept in the
     table, but colours nothing unless `unchecked` is set.
     """
-    last_rows = [rows[indices[-1]] for indices in _rows_by_text(rows)]
-    texts = [row.messages[: row.turn + 1] if row.messages else row.text for row in last_rows]
+    texts = [item if isinstance(item, Conversation) else item.text for item in items]
     columns = TokenColumns()
     for number, (reader, names) in enumerate(readers):
         columns = columns.adding(reader, names, prefix=f"{number} ")  # two readers may have a name in common
@@ -146,7 +147,7 @@ def colour_rows(
         sentences.append(COLOUR_KEY)
     else:
         sentences.append("Blue is high, at full strength at 1; hover over a token for its value.")
-    return Coloured(model.name, pd.concat(parts, axis=1), " ".join(sentences), rows, limits)
+    return Coloured(model.name, pd.concat(parts, axis=1), " ".join([*sentences, *table.attrs["notes"]]), items, limits)
 
 
 def _without_reader_number(title: str) -> str:
@@ -172,9 +173,9 @@ def colour(
     Example:
         >>> me.colour(model, plane.all_axes["tokens"], "The scan came back clear.")
     """
-    rows = [row for row in as_texts(texts) if row.text]
-    if not rows:
+    items = [item for item in as_texts(texts) if any(row.text for row in rows_of(item))]
+    if not items:
         raise InputError("There is no text to colour.")
     reader = expect(axes, Reader, "axes", "a pair of Axes, Probes, or an SAE from `load_sae`")
     names = None if isinstance(reader, Axes) else emotions
-    return colour_rows(load(model), [(reader, names)], rows, unchecked)
+    return colour_items(load(model), [(reader, names)], items, unchecked)

@@ -5,7 +5,7 @@ the residual stream at the cue's last token.
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import ceil, isnan, nan
@@ -20,26 +20,28 @@ import torch
 from safetensors.torch import load_file
 
 from mi_emotions import progress
-from mi_emotions.data.conversations import Conversation, is_conversation
+from mi_emotions.data.conversations import Conversation, ConversationLike, is_conversation
 from mi_emotions.data.inputs import TextRow
-from mi_emotions.data.texts import Texts, names_a_file
+from mi_emotions.data.texts import Item, Texts, names_a_file, rows_of
+from mi_emotions.data.turn_tables import OUR_COLUMNS
 from mi_emotions.errors import InputError, blaming, expect
 from mi_emotions.experiments.probes.result import Probes
 from mi_emotions.framework.job import checked_store
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.probes import ProbeSet
-from mi_emotions.methods.readouts import pool
-from mi_emotions.models.backend import KVCache
+from mi_emotions.methods.readouts import Pooled, pool, pool_forks
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
+from mi_emotions.models.prompt_trees import PromptTree
+from mi_emotions.models.turn_prompts import turn_prompts
 from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
 """How many rows are read at a time. A batch runs over by the rest of its last conversation."""
-Given = str | PathLike[str] | Conversation | Iterable[str] | Iterable[Path] | Iterable[Conversation]
+Given = str | PathLike[str] | ConversationLike | Iterable[str] | Iterable[Path] | Iterable[ConversationLike]
 """Every form in which a user may give texts."""
 
 
@@ -55,6 +57,24 @@ class Reading(NamedTuple):
     probes: Sequence[float] = ()
 
 
+class Asked(NamedTuple):
+    """The prompts of a batch, which has either texts or conversations."""
+
+    texts: list[Prompt]
+    conversations: list[PromptTree]
+
+    def pooled(self, model: Model, layers: Sequence[int]) -> Pooled:
+        return pool_forks(model, self.conversations, layers) if self.conversations else pool(model, self.texts, layers)
+
+
+class Rated(NamedTuple):
+    """A text or a conversation, with its rows and the reading of each."""
+
+    item: Item
+    rows: list[TextRow]
+    readings: list[Reading]
+
+
 def as_texts(texts: Given, columns: Mapping[str, str] | None = None) -> Texts:
     """Return what a user gave as `Texts`.
 
@@ -65,26 +85,29 @@ def as_texts(texts: Given, columns: Mapping[str, str] | None = None) -> Texts:
     is_single = isinstance(texts, str) or is_conversation(texts)
     items = [texts] if is_single else texts
     listed = list(expect(items, Iterable, "texts", "a text, a conversation, a list or a path"))
-    is_table = isinstance(texts, pd.DataFrame | Mapping)
-    if is_table or not all(isinstance(text, str | Path | list | tuple) for text in listed):
+    is_table = isinstance(texts, pd.DataFrame | Mapping) and not is_single
+    if is_table or not all(isinstance(text, str | Path | list | tuple) or is_conversation(text) for text in listed):
         raise InputError("Give a text, a path or a list of texts, such as a table's text column, with none missing.")
     return Texts(listed, columns=columns)
 
 
-def prompt_of(model: Model, row: TextRow, question: str, cue: str) -> Prompt:
-    """Return the prompt that asks the question about a text, or about a turn after those before it."""
-    with blaming(row.place):
-        if row.messages:
-            return model.chat.turn(row.messages[: row.turn + 1], question, cue)
-        return model.chat.prompt(row.text, None, question, cue)
+def prompts_of(model: Model, items: Iterable[Item], question: str, cue: str) -> Asked:
+    """Return the prompts that ask the question about each text that is not empty, or about each readable part."""
+    asked = Asked([], [])
+    for item in items:
+        if isinstance(item, Conversation):
+            parts = [part for part in item.parts() if part.is_readable]
+            asked.conversations.append(turn_prompts(model.chat, item, parts, question, cue))
+        elif item.text:
+            with blaming(item.place):
+                asked.texts.append(model.chat.prompt(item.text, None, question, cue))
+    return asked
 
 
 def refuse_long_rows(model: Model, question: str, cue: str, texts: Texts) -> None:
-    """Refuse any text that is too long for the model, by building its prompt. A conversation's last is its longest."""
-    for rows in texts.units():
-        rows_with_text = [row for row in rows if row.text]
-        if rows_with_text:
-            prompt_of(model, rows_with_text[-1], question, cue)
+    """Refuse any text or turn that is too long for the model, or that its template refuses, by building its prompt."""
+    for item in texts:
+        prompts_of(model, [item], question, cue)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,75 +170,75 @@ class TextRater:
         failures = self.axes.failures.values()
         return [f"{failure}, so it gives no scores unless they are asked for as unchecked." for failure in failures]
 
-    def prompt(self, row: TextRow) -> Prompt:
-        return prompt_of(self.model, row, self.axes.site.question, self.axes.site.cue)
-
-    def measurer(self, are_turns: bool, kv_cache: KVCache | None = None) -> Callable[[Sequence[Prompt]], Tensors]:
-        """Return the function that measures a batch of prompts. It holds only what decides the numbers."""
-        probes = (self.probes.probe_set, self.probes.numbers.layer) if self.probes else None
-        return partial(_measure, self.model, self.axes, probes, are_turns, kv_cache)
+    @property
+    def scorer(self) -> "Scorer":
+        return Scorer(self.axes, (self.probes.probe_set, self.probes.numbers.layer) if self.probes else None)
 
     def readings(self, found: Tensors) -> Iterator[Reading]:
-        """Turn what `measurer`'s function found into a reading for each prompt, with NaN on any withheld axis."""
+        """Turn what the `scorer` found into a reading for each prompt, with NaN on any withheld axis."""
         nan_if_withheld = torch.tensor([nan if failed and not self.unchecked else 0 for failed in self.axes.failed])
         valences, arousals = (found["scores"] + nan_if_withheld).T.tolist()
         emotions = map(self.axes.name, found["nearest"].tolist())
         probe_values = found["probes"][:, list(self.index.values())].tolist()
         return map(Reading, valences, arousals, emotions, probe_values)
 
-    def batches(self, texts: Texts, store: Store | None) -> Iterator[tuple[list[TextRow], list[Reading]]]:
-        """Yield the rows in order with their readings, with one batch in memory at a time.
+    def rate(self, texts: Texts, store: Store | None) -> Iterator[Rated]:
+        """Yield each text or conversation with its readings, with one batch in memory at a time.
 
-        A conversation is never cut between two batches. Given a `store`, each batch's numbers are kept there.
+        Given a `store`, each batch's numbers are kept there.
         """
         checked_store(self.model, store)
-        units = texts.units()
-        measure = self.measurer(texts.is_chat)
+        items = iter(texts)
+        measure = partial(_measure, self.model, self.scorer)
         n_batches = ceil(texts.count / BATCH_TEXTS)
         for _ in progress.track(range(n_batches), "Reading"):
-            rows = _next_batch(units)
-            prompts = [self.prompt(row) for row in rows if row.text]
+            batch = _next_batch(items)
             readings: Iterator[Reading] = iter(())
-            if prompts:
-                if store:
-                    (shard,) = store.shards("readings", measure, [prompts])
-                    measured = load_file(shard)
-                else:
-                    measured = measure(prompts)
+            if any(row.text for _, rows in batch for row in rows):
+                asked = prompts_of(self.model, (item for item, _ in batch), self.axes.site.question, self.axes.site.cue)
+                measured = load_file(store.shards("readings", measure, [asked])[0]) if store else measure(asked)
                 readings = self.readings(measured)
-            yield rows, [next(readings) if row.text else Reading() for row in rows]
+            for item, rows in batch:
+                yield Rated(item, rows, [next(readings) if row.text else Reading() for row in rows])
 
 
-def _next_batch(units: Iterator[list[TextRow]]) -> list[TextRow]:
-    """Take whole texts and conversations until they have `BATCH_TEXTS` rows, or until none is left."""
-    rows: list[TextRow] = []
-    for unit in units:
-        rows += unit
-        if len(rows) >= BATCH_TEXTS:
+def _next_batch(items: Iterator[Item]) -> list[tuple[Item, list[TextRow]]]:
+    """Take whole texts and conversations, each with its rows, until there are `BATCH_TEXTS` rows or none is left."""
+    batch = []
+    n_rows = 0
+    for item in items:
+        rows = rows_of(item)
+        batch.append((item, rows))
+        n_rows += len(rows)
+        if n_rows >= BATCH_TEXTS:
             break
-    return rows
+    return batch
 
 
-def _measure(
-    model: Model,
-    axes: Axes,
-    probes: tuple[ProbeSet, int] | None,
-    are_turns: bool,
-    kv_cache: KVCache | None,
-    prompts: Sequence[Prompt],
-) -> Tensors:
-    """Return each prompt's scores, its nearest emotion, and the values of the `probes`, which come with their layer."""
-    layers = [axes.site.layer]
-    probe_set = None
-    if probes is not None:
-        probe_set, probe_layer = probes
-        layers.append(probe_layer)
-    pooled = pool(model, prompts, layers, are_turns, kv_cache)  # whose second dimension follows `layers`
+class Scorer(NamedTuple):
+    """All that decides a rater's numbers, apart from the model."""
 
-    activations = pooled.of(axes.site.readout)[:, 0]
-    no_values = activations[:, :0]
-    probe_values = no_values if probe_set is None else probe_set.of_texts(pooled.mean[:, 1])
-    return {"scores": axes.ratings(activations), "nearest": axes.nearest(activations), "probes": probe_values}
+    axes: Axes
+    probes: tuple[ProbeSet, int] | None
+    """The probes, with their layer."""
+
+    @property
+    def layers(self) -> list[int]:
+        return [self.axes.site.layer] if self.probes is None else [self.axes.site.layer, self.probes[1]]
+
+    def __call__(self, pooled: Pooled) -> Tensors:
+        """Return each prompt's scores, its nearest emotion and its probes' values, from its readouts at `layers`."""
+        activations = pooled.of(self.axes.site.readout)[:, 0]
+        probe_values = activations[:, :0] if self.probes is None else self.probes[0].of_texts(pooled.mean[:, 1])
+        return {
+            "scores": self.axes.ratings(activations),
+            "nearest": self.axes.nearest(activations),
+            "probes": probe_values,
+        }
+
+
+def _measure(model: Model, scorer: Scorer, asked: Asked) -> Tensors:
+    return scorer(asked.pooled(model, scorer.layers))
 
 
 @frozen_weights()
@@ -232,8 +255,9 @@ def read(
     """Rate texts or conversations.
 
     The table has a row for each text, with `text`, `valence` and `arousal` from 1 to 9 and the nearest `emotion`. For
-    conversations it has a row for each turn, which begins with `conversation`, `turn` and `role`. A turn is read after
-    those before it, and no later one affects it.
+    conversations it has a row for each message, and one for its reasoning and for its tool calls. Those begin with
+    `conversation`, `turn` and `role`, and end with your own fields. A turn is read after those before it, and no later
+    one affects it.
 
     Args:
         model: A `Model`, or anything that `load` takes.
@@ -254,16 +278,27 @@ def read(
     for sentence in rater.withheld():
         progress.say(sentence)
 
-    table_rows = []
-    for rows, readings in rater.batches(source, None):
-        for row, cells in zip(rows, rater.cells(readings), strict=True):
-            turn_cells = [int(row.cells["conversation"]), row.turn, row.cells["role"]] if row.messages else []
-            text = row.text if source.files else row.cells["text"]
-            table_rows.append([*turn_cells, text, *cells])
-    turn_columns = ["conversation", "turn", "role"] if source.is_chat else []
-    table = pd.DataFrame(table_rows, columns=[*turn_columns, "text", *rater.columns])
+    rows: list[TextRow] = []
+    readings: list[Reading] = []
+    for rated in rater.rate(source, None):
+        rows += rated.rows
+        readings += rated.readings
+    table = pd.DataFrame(rater.cells(readings), columns=rater.columns)
+    table.insert(0, "text", [row.text if source.files else row.cells["text"] for row in rows])
+    if source.is_chat:
+        table = _with_turns(table, rows)
     table.attrs["carried_from"] = axes.site.model.carried_from
     return table
+
+
+def _with_turns(table: pd.DataFrame, rows: Sequence[TextRow]) -> pd.DataFrame:
+    """Return the table with each row's place in its conversation in front, and the user's own fields behind."""
+    cells = pd.DataFrame([row.cells for row in rows]) if rows else pd.DataFrame(columns=list(OUR_COLUMNS))
+    places = cells.loc[:, ["conversation", "turn", "role"]].astype({"turn": int})
+    if places["conversation"].astype(str).str.fullmatch(r"0|[1-9][0-9]{0,17}").all():
+        places = places.astype({"conversation": int})
+    own = cells.drop(columns=list(OUR_COLUMNS)).rename(columns={name: f"input_{name}" for name in table})
+    return pd.concat([places, table, own], axis="columns")
 
 
 class Agreement:
@@ -282,7 +317,7 @@ class Agreement:
         for triples, rating, score in zip(self.triples, ratings, scores, strict=False):
             if rating is not None and not isnan(score):
                 # The turns of one conversation, or the copies of one text, count as one unit in the interval.
-                unit = row.cells["conversation"] if row.messages else row.text
+                unit = row.conversation if row.part else row.text
                 triples.extend((rating, score, crc32(unit.encode())))
 
     def lines(self) -> Iterator[str]:

@@ -6,14 +6,15 @@ from dataclasses import replace
 from math import isnan
 from pathlib import Path
 
+from mi_emotions.data.conversations import Conversation
 from mi_emotions.data.inputs import TextRow
-from mi_emotions.data.texts import Texts
+from mi_emotions.data.texts import Texts, rows_of
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.probes.result import MAX_SHOWN
 from mi_emotions.files import atomic, write_atomically
 from mi_emotions.methods.probes import MARK_KEY
 from mi_emotions.methods.readers import Reader
-from mi_emotions.tasks.reading import Agreement, Reading, TextRater, refuse_long_rows
+from mi_emotions.tasks.reading import Agreement, Rated, Reading, TextRater, refuse_long_rows
 from mi_emotions.tasks.workbench import Workbench
 
 MAX_COLOURED = 200
@@ -37,16 +38,19 @@ def score_texts(
             axes.require_passed("be shown on a page")
 
     agreement = Agreement(texts, rater.axes)
-    coloured: list[tuple[TextRow, Reading]] = []
+    coloured: list[Rated] = []
+    n_coloured = 0
     with ExitStack() as stack:
         csv_file = stack.enter_context(atomic(csv)) if csv else None
         if csv_file:
             csv_file.write(texts.header(texts.new_columns(rater.columns)))
-        for rows, readings in rater.batches(texts, bench.store):
-            for row, reading, cells in zip(rows, readings, rater.cells(readings, digits=3), strict=True):
+        for rated in rater.rate(texts, bench.store):
+            if html and n_coloured < MAX_COLOURED and any(row.text for row in rated.rows):
+                coloured.append(_first_rows(rated, MAX_COLOURED - n_coloured))
+                n_coloured += sum(bool(row.text) for row in coloured[-1].rows)
+            cells_by_row = rater.cells(rated.readings, digits=3)
+            for row, reading, cells in zip(rated.rows, rated.readings, cells_by_row, strict=True):
                 agreement.add(row, reading)
-                if row.text and len(coloured) < MAX_COLOURED:
-                    coloured.append((row, reading))
                 if csv_file:
                     csv_file.write(texts.line(row, cells))
                 elif not texts.rated:
@@ -54,7 +58,7 @@ def score_texts(
 
     if html:
         write_atomically(html, _page(bench, rater, coloured).encode())
-        yield f"Coloured {len(coloured):,} of {texts.count:,} {'turns' if texts.is_chat else 'texts'} in {html}"
+        yield f"Coloured {n_coloured:,} of {texts.count:,} {'turns' if texts.is_chat else 'texts'} in {html}"
     if csv:
         yield f"Wrote {texts.count:,} rows to {csv}"
     yield from agreement.lines()
@@ -62,6 +66,16 @@ def score_texts(
         bench.say(sentence)
     if rater.weak:
         bench.say(MARK_KEY)
+
+
+def _first_rows(rated: Rated, count: int) -> Rated:
+    """Return a conversation cut after the message that has the last of its first `count` rows."""
+    last_part = rated.rows[:count][-1].part
+    if last_part is None or not isinstance(rated.item, Conversation):
+        return rated
+    conversation = rated.item.with_messages(rated.item.messages[: last_part.turn + 1])
+    rows = rows_of(conversation)
+    return Rated(conversation, rows, rated.readings[: len(rows)])
 
 
 def _rater(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
@@ -86,8 +100,8 @@ def _rater(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
 def _line(rater: TextRater, row: TextRow, reading: Reading) -> str:
     """Return the line that is printed for a row: its place in a conversation, its scores, and how its text begins."""
     turn = ""
-    if row.messages:
-        turn = f"{row.cells['conversation']:>3}.{row.turn:<3}{row.cells['role']:<11}"
+    if row.part:
+        turn = f"{repr(row.conversation)[1:-1]:>3}.{row.part.turn:<3}{row.part.role:<11}"
     ellipsis = "..." if len(row.text) > QUOTED else ""
     return f"{turn}{_scores(rater, reading):<40}  {row.text[:QUOTED]!r}{ellipsis}"
 
@@ -111,16 +125,15 @@ def _highest_first(probe: tuple[str, float]) -> float:
     return -value
 
 
-def _page(bench: Workbench, rater: TextRater, coloured: Sequence[tuple[TextRow, Reading]]) -> str:
+def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated]) -> str:
     """Return the HTML that colours these rows by token, with each row's scores in its heading and plotted by turn."""
-    from mi_emotions.tasks.colouring import colour_rows  # which imports matplotlib
+    from mi_emotions.tasks.colouring import colour_items  # which imports matplotlib
 
-    rows = [row for row, _ in coloured]
-    readings = [reading for _, reading in coloured]
+    readings = [reading for one in coloured for row, reading in zip(one.rows, one.readings, strict=True) if row.text]
     readers: list[tuple[Reader, Sequence[str] | None]] = [(bench.plane.all_axes["tokens"], None)]
     if rater.probes:
         readers.append((rater.probes, rater.emotions))
-    page = colour_rows(rater.model, readers, rows, unchecked=True)
+    page = colour_items(rater.model, readers, [rated.item for rated in coloured], unchecked=True)
 
     unit = "1 to 9" if rater.axes.unit == "rating" else "σ"
     valences = [reading.valence for reading in readings]

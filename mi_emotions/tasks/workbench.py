@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 
 from mi_emotions import progress
-from mi_emotions.data.conversations import Conversation
+from mi_emotions.data.conversations import ConversationLike
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
@@ -386,7 +386,7 @@ class Workbench:
             self.say(f"{start}, untested: `mi-emotions steering` tests it, and chooses its layer.")
 
     def stream(
-        self, prompt: str | Conversation, mix: SteeringMix, max_tokens: int, temperature: float, **how: Any
+        self, prompt: str | ConversationLike, mix: SteeringMix, max_tokens: int, temperature: float, **how: Any
     ) -> Iterator[str]:
         """Return a reply piece by piece, steered by every direction of the `mix`. `how` goes to `Model.steer`."""
         model = self.model()

@@ -114,9 +114,7 @@ def run(job: Job[EffectSettings]) -> Effect:
 def _read_prompts(source: Sequence[Asked] | str | Path) -> list[Asked]:
     """Return the prompts as a list. A file gives one for each of its texts or conversations that is not empty."""
     if isinstance(source, str | PathLike):
-        nonempty_units = (rows for rows in Texts(Path(source)).units() if any(row.text for row in rows))
-        first_rows = (rows[0] for rows in nonempty_units)
-        source = [row.messages if row.messages else row.text for row in first_rows]
+        source = list(Texts(Path(source)).prompts())
     prompts = list(expect(source, Iterable, "prompts", "a list of texts or conversations, or a file"))
     if len(prompts) > MAX_PROMPTS:
         raise InputError(f"Give at most {MAX_PROMPTS:,} prompts.")

@@ -10,8 +10,10 @@ const MISSING = {
 const HINT = "Point at a token, or tab to a message and use the arrow keys, to see its strongest emotions.";
 const tab = String(Math.random()), sliders = {};
 let about = { probes: [], emotions: [], missing: [] }, ranges = {}, opened = [], target = null, running = null, rangesAsked = 0;
-// A message has a role and content, and may have a title, tokens, names, values, a reading and the `other` reply.
-let chat = JSON.parse(sessionStorage.chat ?? "[]");
+// A message has the `SENT` fields, and may have a title, tokens, names, values, a reading and the `other` reply. One with
+// reasoning or tool calls has `parts`, each of which is shown like a message.
+const SENT = ["role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"];
+let chat = JSON.parse(sessionStorage.chat ?? "[]"), tools = JSON.parse(sessionStorage.tools ?? "[]");
 
 function make(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -28,7 +30,9 @@ function shape(tag, attributes, ...children) {
 
 const signed = (x, digits = 1) => (x < 0 ? "−" : "+") + Math.abs(x).toFixed(digits);
 const fixed = (x) => x?.toFixed(2) ?? "–";
-const plain = (messages) => messages.map(({ role, content }) => ({ role, content }));
+const plain = (messages, keys = SENT) => messages.map((message) => Object.fromEntries(keys.map((key) => [key, message[key]])));
+const partsOf = (message) => message.parts?.map((part) => ({ ...part, names: message.names, title: message.title })) ?? [message];
+const asks = (message) => message.role === "user" || message.role === "tool";
 const probeOf = (name) => about.probes.find((probe) => probe.emotion === name);
 const isOfAxes = (name) => name in (about.axes?.points ?? {});
 const marked = (name) => name + (probeOf(name)?.beats_words === false ? "†" : "");
@@ -40,6 +44,7 @@ function view() {
   return {
     tab,
     messages: plain(chat),
+    tools,
     steer: {
       valence: +sliders.valence.input.value,
       arousal: +sliders.arousal.input.value,
@@ -106,38 +111,40 @@ const isFree = () => !running || running.givesWay;
 
 function showButtons() {
   for (const control of document.querySelectorAll("#send, #paste, #file, #opened, #coloured-feature, .work")) control.disabled = !isFree();
-  $("again").disabled = !isFree() || !chat.some((message) => message.role === "user");
+  $("again").disabled = !isFree() || !chat.some(asks);
   $("clear").disabled = !isFree() || !chat.length;
   $("stop").disabled = isFree();
 }
 
 // The conversation
 
-function keep(messages) {
+function keep(messages, offered = tools) {
   chat = messages;
+  tools = offered;
   showChat();
   showButtons();
   try {
-    sessionStorage.chat = JSON.stringify(chat.map(({ role, content, title }) => ({ role, content, title })));
+    sessionStorage.chat = JSON.stringify(plain(chat, [...SENT, "title"]));
+    sessionStorage.tools = JSON.stringify(tools);
   } catch {
     sessionStorage.removeItem("chat"); // it is too long to survive a reload
   }
 }
 
-async function readInto(messages, last, signal) {
-  const { names, turns } = await answer("read", { messages: plain([...messages, last]) }, signal);
+async function readInto(messages, offered, signal) {
+  const { names, turns, notes } = await answer("read", { messages: plain(messages), tools: offered }, signal);
   if (!about.axes && turns.some((turn) => turn.reading)) await refresh(); // another tab has computed them
-  [...messages, last].forEach((message, at) => Object.assign(message, turns[at], { names }));
+  messages.forEach((message, at) => Object.assign(message, turns[at], { names }));
+  $("notes").textContent = notes.join(" ");
 }
 
-async function read(messages = chat) {
+async function read(messages = chat, offered = tools) {
   if (!messages.length || !isFree()) return;
   await busy("Reading the conversation…", async (signal) => {
-    const before = messages.slice(0, -1), last = messages.at(-1);
-    await readInto(before, last, signal);
-    keep(messages);
-    await answer("prepare", {}, signal);
-    if (last.other) await readInto(before.map((message) => ({ ...message })), last.other, signal);
+    await readInto(messages, offered, signal);
+    keep(messages, offered);
+    const other = messages.at(-1).other;
+    if (other) await readInto([...messages.slice(0, -1).map((message) => ({ ...message })), other], offered, signal);
     showChat();
   }, messages === chat);
 }
@@ -200,8 +207,8 @@ function describe(message, at) {
   return `“${message.tokens[at]}”: ${parts.join(", ")}`;
 }
 
-function messageNode(message, turn, action) {
-  const found = message.reading, head = make("div", { className: "head" }, make("b", { className: message.role }, `${turn} ${message.role}`));
+function messageNode(message, turn) {
+  const found = message.reading, head = make("div", { className: "head" }, make("b", { className: message.role }, `${turn} ${message.role.replace("_", " ")}`));
   if (message.title) head.append(`, ${message.title}`);
   const scores = found && `${about.axes.labels[0]} ${fixed(found.valence)} · ${about.axes.labels[1]} ${fixed(found.arousal)}`;
   if (found) head.append(" ", make("span", { className: "reading" }, `reads as ${found.emotion} · ${scores}`));
@@ -224,11 +231,12 @@ function messageNode(message, turn, action) {
     const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
     if (step) point(Math.max(0, Math.min(at + step, text.children.length - 1)));
   };
-  return make("div", { className: "message" }, head, text, action ?? "");
+  return make("div", { className: "message" }, head, text);
 }
 
 function turnNode(message, turn) {
-  const isLast = turn === chat.length - 1, nodes = [messageNode(message, turn)];
+  const column = (one, action) => make("div", { className: "column" }, ...partsOf(one).map((part) => messageNode(part, turn)), action ?? "");
+  const isLast = turn === chat.length - 1, nodes = [column(message)];
   if (message.other && isLast) {
     const swap = make("button", { className: "small work swap", disabled: !isFree() }, "Go on from this one");
     swap.onclick = reporting(async () => {
@@ -236,7 +244,7 @@ function turnNode(message, turn) {
       keep([...chat.slice(0, -1), other]);
       await read();
     });
-    nodes[message.otherFirst ? "unshift" : "push"](messageNode(message.other, turn, swap));
+    nodes[message.otherFirst ? "unshift" : "push"](column(message.other, swap));
   }
   return make("div", { className: "turn" }, ...nodes);
 }
@@ -296,8 +304,10 @@ function showPlane() {
     if (at) taken.push([x, at, name.length]), parts.push(shape("text", { x, y: at }, name));
   }
   for (const role of ["user", "assistant"]) {
-    const points = chat.flatMap(({ role: own, reading }, turn) =>
-      own === role && reading?.valence != null && reading.arousal != null ? [[...place([reading.valence, reading.arousal]), turn]] : []);
+    const points = chat.flatMap((message, turn) => {
+      const reading = partsOf(message).find((part) => part.role === role)?.reading;
+      return reading?.valence != null && reading.arousal != null ? [[...place([reading.valence, reading.arousal]), turn]] : [];
+    });
     const marks = points.flatMap(([x, y, turn]) => [
       role === "user" ? shape("circle", { cx: x, cy: y, r: 7 }) : shape("rect", { x: x - 6.5, y: y - 6.5, width: 13, height: 13 }),
       shape("text", { x, y: y + 3 }, turn),
@@ -395,14 +405,18 @@ async function compute(name) {
 async function open(name, blob) {
   if (blob.size > MAX_FILE_BYTES) throw new Error("The page opens up to 5 MB. `mi-emotions read` takes larger files.");
   const url = await new Promise((done) => Object.assign(new FileReader(), { onload: (event) => done(event.target.result) }).readAsDataURL(blob));
-  let chats;
-  await busy("Opening…", async (signal) => ({ chats } = await answer("open", { name, data: url.split(",")[1] ?? "", messages: [] }, signal)));
+  const asked = { name, data: url.split(",")[1] ?? "", columns: $("columns").value, messages: [] };
+  let chats, count;
+  await busy("Opening…", async (signal) => ({ chats, count } = await answer("open", asked, signal)));
   if (!chats) return;
   opened = chats;
-  fill($("opened"), opened.map((_, at) => [at, `Conversation ${at}`]));
+  $("opened").replaceChildren(...opened.map(({ id }, at) => new Option(`Conversation ${id}`, at)));
   $("opened").hidden = opened.length < 2;
-  await read(opened[0]);
+  $("offered").textContent = count > opened.length ? `These are the first ${opened.length} of ${count} conversations.` : "";
+  await readOpened(0);
 }
+
+const readOpened = (at) => read(opened[at].messages, opened[at].tools ?? []);
 
 function download(name, content) {
   make("a", { download: name, href: URL.createObjectURL(new Blob([content])) }).click();
@@ -423,8 +437,8 @@ addSlider("strength", $("extra-slider"));
 const clicks = {
   send,
   stop: () => running?.abort(),
-  again: () => reply(chat.slice(0, chat.findLastIndex((message) => message.role === "user") + 1)),
-  clear: () => confirm("Start over? The conversation is lost unless you saved it.") && (running?.abort(), keep([])),
+  again: () => reply(chat.slice(0, chat.findLastIndex(asks) + 1)),
+  clear: () => confirm("Start over? The conversation is lost unless you saved it.") && (running?.abort(), keep([], [])),
   reset: () => {
     [sliders.valence.input.value, sliders.arousal.input.value, sliders.strength.input.value, $("extra").value, target] = [0, 0, 1, "", null];
     showPlane();
@@ -432,7 +446,7 @@ const clicks = {
   },
   plane: steerToward,
   paste: () => open(/^\s*[[{]/.test($("pasted").value) ? "pasted.json" : "pasted.csv", new Blob([$("pasted").value])),
-  "save-chat": () => download("conversation.jsonl", JSON.stringify({ messages: plain(chat) }) + "\n"),
+  "save-chat": () => download("conversation.jsonl", JSON.stringify({ messages: plain(chat), tools: tools.length ? tools : undefined }) + "\n"),
   "save-direction": () => saveDirection("direction.safetensors"),
   "save-gguf": () => saveDirection("direction.gguf"),
   "show-command": () => showRepeat("command"),
@@ -448,7 +462,7 @@ const changes = {
     const [file] = $("file").files;
     if (file) await open(file.name, file).finally(() => ($("file").value = ""));
   },
-  opened: () => read(opened[$("opened").value]),
+  opened: () => readOpened($("opened").value),
 };
 for (const [id, work] of Object.entries(clicks)) $(id).onclick = reporting(work);
 for (const [id, work] of Object.entries(changes)) $(id).onchange = reporting(work);
