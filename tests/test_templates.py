@@ -10,7 +10,7 @@ import tiny
 from mi_emotions import InputError
 from mi_emotions.data.messages import conversation_of
 from mi_emotions.models.chat import Chat
-from mi_emotions.models.turn_prompts import about_turn, ending_in, turn_prompts
+from mi_emotions.models.turn_prompts import about_turn, as_seen_in, ending_in, turn_prompts
 
 FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")
 """These show only content that is a list of parts."""
@@ -140,8 +140,9 @@ def test_a_fork_is_the_conversation_rendered_afresh_up_to_its_part(name):
         conversation = conversation_of(messages)
         parts = [part for part in conversation.parts() if part.is_readable]
         tree = turn_prompts(chat, conversation, parts, "Well?", "It is")
+        seen = as_seen_in(conversation, tree.trunk).messages
         for part, fork in zip(parts, tree.forks, strict=True):
-            so_far = [*conversation.messages[: part.turn], ending_in(conversation.messages[part.turn], part)]
+            so_far = [*seen[: part.turn], ending_in(seen[part.turn], part)]
             afresh = chat.transcript(so_far, *about_turn(part, "Well?", "It is"))
             assert tree.whole(fork).ids == afresh.ids
             assert_holds(chat, afresh.ids, fork.text, part.text)

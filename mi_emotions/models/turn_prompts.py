@@ -27,7 +27,7 @@ def turn_prompts(chat: Chat, conversation: Conversation, parts: Sequence[Part], 
         return PromptTree(Transcript((), 0, 0, ()))
     with blaming(conversation.place(len(conversation.messages) - 1)):
         trunk = _trunk(chat, conversation)
-        as_seen = _as_seen(conversation, trunk)
+        as_seen = as_seen_in(conversation, trunk)
         if as_seen != conversation:
             conversation = as_seen
             trunk = _trunk(chat, conversation)
@@ -74,7 +74,7 @@ def _trunk(chat: Chat, conversation: Conversation) -> Transcript:
     return replace(whole, ids=whole.ids[:n_tokens])
 
 
-def _as_seen(conversation: Conversation, trunk: Transcript) -> Conversation:
+def as_seen_in(conversation: Conversation, trunk: Transcript) -> Conversation:
     """Return the conversation without what would let a hidden thought or a later message affect a reading.
 
     A template that drops a thought may keep the space after it, and one may move every system message to the front.
