@@ -13,7 +13,7 @@ from mi_emotions.methods.outliers import token_mean
 from mi_emotions.methods.readouts import SHARD_PROMPTS, pool, pool_forks
 from mi_emotions.models.agreement import relative_error
 from mi_emotions.models.hook_sites import HookSite
-from mi_emotions.models.turn_prompts import turn_prompts
+from mi_emotions.models.turn_prompts import Asking, turn_prompts
 from mi_emotions.store import chunks
 
 SETTINGS, BATCH, TURNS = Study().circumplex, 13, 20
@@ -61,7 +61,7 @@ def capture(model):
 def conversation(model):
     texts = [story.text for story in builtin.wide_stories()[::40][:TURNS]]
     chat = Conversation(tuple(Message(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)))
-    tree = turn_prompts(model.chat, chat, chat.parts(), SETTINGS.question, SETTINGS.cue)
+    tree = turn_prompts(model.chat, chat, chat.parts(), [Asking(SETTINGS.question, SETTINGS.cue)])
     prompts, layers = [tree.whole(fork) for fork in tree.forks], [3 * model.n_layers // 4]
     row = _race(model, partial(pool_forks, model, [tree], layers), prompts, layers, 1, "`run_with_cache` for each turn")
     return row | {"work": f"Conversation: {TURNS} turns, each cued, {len(prompts[-1].ids):,} tokens in all"}

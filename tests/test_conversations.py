@@ -26,7 +26,7 @@ from mi_emotions.models.hooked_backend import HookedBackend
 from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.models.prompt_trees import Fork, PromptTree
 from mi_emotions.models.template import Template
-from mi_emotions.models.turn_prompts import turn_prompts
+from mi_emotions.models.turn_prompts import Asking, turn_prompts
 
 TEXTS = [
     "The boiler broke again.",
@@ -66,7 +66,7 @@ def test_a_conversation_goes_wherever_a_text_does(model):
 def tree_of(model, messages):
     conversation = conversation_of(messages)
     parts = [part for part in conversation.parts() if part.is_readable]
-    return turn_prompts(model.chat, conversation, parts, "Well?", "It is")
+    return turn_prompts(model.chat, conversation, parts, [Asking("Well?", "It is")])
 
 
 def assert_walks_plainly(model, trees, kv_cache=None):

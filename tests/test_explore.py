@@ -115,7 +115,10 @@ def test_the_saved_command_and_python_repeat_the_reply(ask, study_file, tmp_path
     ],
 )
 def test_a_transcript_opens(ask, name, text):
-    assert next(ask("open", name=name, data=base64.b64encode(text.encode()).decode())) == {"chats": [TALK]}
+    assert next(ask("open", name=name, data=base64.b64encode(text.encode()).decode())) == {
+        "chats": [{"id": "0", "messages": TALK}],
+        "count": 1,
+    }
 
 
 @pytest.mark.parametrize(

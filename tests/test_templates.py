@@ -1,6 +1,7 @@
 """Every real chat template: our ids are its own, and each span holds its message."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -10,10 +11,11 @@ import tiny
 from mi_emotions import InputError
 from mi_emotions.data.messages import conversation_of
 from mi_emotions.models.chat import Chat
-from mi_emotions.models.turn_prompts import about_turn, as_seen_in, ending_in, turn_prompts
+from mi_emotions.models.turn_prompts import Asking, about_turn, as_seen_in, ending_in, turn_prompts
 
 FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")
 """These show only content that is a list of parts."""
+ASKING = Asking("Well?", "It is")
 TEXT_MODELS = [name for name in templates.NAMES if name not in FOR_IMAGES]
 
 
@@ -52,6 +54,7 @@ REGULAR = {
 }
 IRREGULAR = {
     "open thought": [user("Hi."), assistant("<think>\nI wonder")],
+    "a tag in a reply": [user("How does it end?"), assistant("With </think>, I believe."), user("Oh.")],
     "parallel calls": [user("Look."), assistant("Twice.", call("a", item="x"), call("b"), reasoning_content="Hm.")]
     + [result("a", "One."), result("b", "Two."), user("Stop.")],
     "out of turn": [assistant("Welcome."), user("One."), user("Two."), assistant("Three."), assistant("Four.")]
@@ -91,6 +94,9 @@ def assert_holds(chat, ids, span, text):
     shown = "".join(chat.pieces(ids[span.start : span.stop]))
     if span.role == "tool_call":
         assert "track" in shown and ("parcel" not in text or "parcel" in shown)
+        return
+    if "</think>" in text:  # which a template may respace, or have had replaced
+        assert re.fullmatch(r".{0,3}With\s*./think.\s*, I believe\..{0,3}", shown, re.DOTALL)
         return
     wanted = text.strip() if text.strip() in shown else json.dumps(text.strip())[1:-1]
     assert wanted in shown and len(shown.strip()) <= len(wanted) + 6, (shown, text)
@@ -139,11 +145,11 @@ def test_a_fork_is_the_conversation_rendered_afresh_up_to_its_part(name):
     for messages in (REGULAR | IRREGULAR).values():
         conversation = conversation_of(messages)
         parts = [part for part in conversation.parts() if part.is_readable]
-        tree = turn_prompts(chat, conversation, parts, "Well?", "It is")
+        tree = turn_prompts(chat, conversation, parts, [ASKING])
         seen = as_seen_in(conversation, tree.trunk).messages
         for part, fork in zip(parts, tree.forks, strict=True):
             so_far = [*seen[: part.turn], ending_in(seen[part.turn], part)]
-            afresh = chat.transcript(so_far, *about_turn(part, "Well?", "It is"))
+            afresh = chat.transcript(so_far, *about_turn(part, ASKING))
             assert tree.whole(fork).ids == afresh.ids
             assert_holds(chat, afresh.ids, fork.text, part.text)
             assert "Well?" in chat.decode(afresh.ids[fork.text.stop :])

@@ -236,6 +236,14 @@ SPEAKERS = "Utterance,Speaker,Dialogue_ID,Utterance_ID\nThe tap drips.,Ana,0,0\n
         ([PAIR], None),
         (({"request": {"messages": PAIR}},), "messages=request.messages"),
         (({"log": OWN_NAMES},), "messages=log,role=who.is,text=said"),
+        (({"input": PAIR[:1], "output": PAIR[1:]},), None),
+        (({"prompt": PAIR[:1], "completion": PAIR[1:]},), None),
+        (({"messages": PAIR[:1], "response": {"choices": [{"message": PAIR[1]}]}},), None),
+        (({"messages": json.dumps(PAIR)},), None),
+        ('id,messages\n1,"{}"\n'.format(json.dumps(PAIR).replace('"', '""')), None),
+        (tuple({"sessionId": "s", "message": message} for message in PAIR), None),
+        ([{"id": at, "text": "", **message} for at, message in enumerate(PAIR)], None),
+        ("conversation,role,text,reasoning\n1,user,The tap drips.,Mine.\n1,assistant,Try a washer.,Mine.\n", None),
         (SPEAKERS, None),
         (SPEAKERS, "assistant=bo"),
         (SPEAKERS.replace("Ana", "user"), "assistant=Bo"),
@@ -288,7 +296,9 @@ def test_c10_a_fault_is_named_with_its_place(name, content, error):
         (TWO.format("chat_id", "who", "text"), 2),
         (({"request": {"messages": PAIR}},), 1),
         (({"messages": [user("Hello."), {"role": "wizard", "content": "Hi."}]},), 1),
-        ("conversation_id,author,text\n1,Ana,Hello.\n2,Bo,Hi.\n1,Cy,Hey.\n", 3),
+        ("conversation_id,speaker,text\n1,Ana,Hello.\n2,Bo,Hi.\n1,Cy,Hey.\n", 3),
+        ("thread_id,author,text\n1,Ana,Hello.\n1,Bo,Hi.\n", 1),
+        ("chat,role,text\na,user,Hello.\na,assistant,Hi.\nb,user,Hey.\n", 2),
     ],
 )
 def test_where_a_file_is_unclear_the_first_advice_works(content, count):
@@ -309,3 +319,28 @@ def test_python_keeps_ids_and_fields_too(bench):
     chat = {"id": "k", "model": "m", "messages": [{**PAIR[0], "emotion": "sad"}, PAIR[1]]}
     table = me.read(bench.model(), bench.axes, [chat], unchecked=True)
     assert table.loc[0, ["conversation", "model", "input_emotion"]].tolist() == ["k", "m", "sad"]
+
+
+@pytest.mark.parametrize(
+    "content", ["text,role\na,developer\nb,manager\n", ({"text": "a", "input": [{"url": "x"}]},) * 2]
+)
+def test_texts_with_a_column_that_sounds_like_a_chats_stay_texts(content):
+    assert [row.part for row in opened(content)] == [None, None]
+
+
+@pytest.mark.parametrize(("content", "columns"), [(SPEAKERS, "assistant=Bob"), (({"messages": PAIR},), "text=contnet")])
+def test_a_name_that_matches_nothing_is_refused(content, columns):
+    with pytest.raises(me.InputError, match="nobody of that name|has only 'role', 'content'"):
+        opened(content, columns)
+
+
+def test_a_nested_request_keeps_its_system_text_and_ids_stay_apart():
+    records = tuple({"id": name, "params": {"system": "Be brief.", "messages": PAIR}} for name in (1, None, "1 (2)"))
+    chats = opened(records, "messages=params.messages")
+    assert set(chats) == {conversation_of([system("Be brief."), *PAIR])} and len({chat.id for chat in chats}) == 3
+
+
+def test_a_hosted_tool_is_a_call_and_a_tools_own_data_stays_data():
+    listing = [{"type": "file", "name": "a.txt"}]
+    (chat,) = opened({"input": [PAIR[0], {"type": "web_search_call", "action": {"q": "tap"}}, result("a", listing)]})
+    assert [part.text for part in chat.parts()[1:]] == ['web_search_call({"q": "tap"})', json.dumps(listing)]

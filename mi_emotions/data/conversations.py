@@ -18,8 +18,7 @@ PART_NAMES = {
 
 THOUGHT_END = r"</think>|<channel\|>"
 """What closes a thought that is written into a reply: as Qwen and DeepSeek do it, and as Gemma does."""
-_CLOSED_THOUGHT = re.compile(rf"(\s*(?:<think>|<\|channel>thought)?)(.*)({THOUGHT_END})(.*)", re.DOTALL)
-_OPEN_THOUGHT = re.compile(r"(\s*<think>)(.*)", re.DOTALL)
+_THOUGHT_START = re.compile(r"\s*(<think>|<\|channel>thought)")
 
 
 class ToolCall(NamedTuple):
@@ -65,8 +64,14 @@ class Message:
         """Return the content, with any thought that an assistant wrote at its beginning set apart."""
         if self.role != "assistant" or self.reasoning:
             return SplitContent(said=self.content)
-        found = _CLOSED_THOUGHT.fullmatch(self.content) or _OPEN_THOUGHT.fullmatch(self.content)
-        return SplitContent(*found.groups()) if found else SplitContent(said=self.content)
+        start = _THOUGHT_START.match(self.content)
+        opening = start[0] if start else ""
+        rest = self.content.removeprefix(opening)
+        # Where the template had opened the thought, only a closing tag at the start of a line shows that there is one.
+        end = re.search(THOUGHT_END if start else rf"(?<=\n)({THOUGHT_END})", rest)
+        if end:
+            return SplitContent(opening, rest[: end.start()], end[0], rest[end.end() :])
+        return SplitContent(opening, rest) if start else SplitContent(said=rest)
 
     def texts(self) -> dict[str, str]:
         """Return the text of each part by its role, in the order of writing. An empty message has one empty part."""

@@ -1,6 +1,8 @@
 """Find a field of a record by its name or its dotted path, in any letter case."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from mi_emotions.data.cells import fold
@@ -17,6 +19,8 @@ def keys_among(record: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 
 def value_at(record: Any, path: str) -> Any:
     """Return the value of a field, such as `request.messages` or `content.parts.0`, or None if there is none."""
+    if not path:
+        return None
     if isinstance(record, Mapping):
         keys = [path] if path in record else keys_among(record, [fold(path)])
         if keys:
@@ -28,9 +32,23 @@ def value_at(record: Any, path: str) -> Any:
 
 
 def first_value(record: Mapping[str, Any], names: Iterable[str]) -> Any:
-    """Return the value of the first of these fields that is there and is not null, or else None."""
-    values = (record[key] for key in keys_among(record, names))
-    return next((value for value in values if value is not None), None)
+    """Return the value of the first of these fields that is filled, or else of one that is empty, or else None."""
+    return value_at(record, first_key(record, names))
+
+
+def first_key(record: Mapping[str, Any], names: Iterable[str]) -> str:
+    """Return the first of these fields that is filled, or else the first that is not null, or else nothing."""
+    keys = [key for key in keys_among(record, names) if record[key] is not None]
+    filled = [key for key in keys if record[key] not in ("", [], {})]
+    return next(iter([*filled, *keys]), "")
+
+
+def decoded(value: Any) -> Any:
+    """Return what a text holds if it is JSON. Any other value is returned as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def plain_fields(record: Mapping[str, Any], leaving: Collection[str] = (), depth: int = KEPT_DEPTH) -> dict[str, str]:

@@ -247,7 +247,10 @@ def _json_array(path: Path, file: TextIOWrapper, buffer: str) -> Records:
         try:
             item, position = _JSON.raw_decode(buffer, position)
         except (ValueError, RecursionError) as error:
-            raise not_json(number, _cause(error), getattr(error, "pos", position)) from None
+            at = getattr(error, "pos", position)
+            if _cause(error).startswith("Unterminated") or at >= len(buffer) - len("false"):  # the buffer ran out
+                check_size(path, number, len(buffer) - position + 1, blanks=0)
+            raise not_json(number, _cause(error), at) from None
         punctuation = _AFTER_ARRAY_ITEM.match(buffer, position)
         if not punctuation:
             raise not_json(number, "no comma or ] after it", position)

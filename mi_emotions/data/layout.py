@@ -40,6 +40,8 @@ class Schema:
     allow_empty: bool = False
     """Whether a cell of a required column may be empty."""
     max_rows: int = MAX_ROWS
+    max_characters: int = MAX_CHARACTERS
+    """The most that one cell may have."""
 
     @property
     def mapped(self) -> dict[str, str]:
@@ -146,8 +148,8 @@ class TableLayout:
 
         named_cells: dict[str, str] = {}
         for position, (key, cell) in enumerate(zip(self._keys, cells, strict=False)):
-            if len(cell) > MAX_CHARACTERS:
-                raise self.error(number, key, f"over {MAX_CHARACTERS:,} characters; shorten the cell")
+            if len(cell) > self.schema.max_characters:
+                raise self.error(number, key, f"over {self.schema.max_characters:,} characters; shorten the cell")
             if position < self.width or cell:
                 named_cells[key] = cell
 

@@ -12,6 +12,7 @@ from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.layout import Columns, missing
 from mi_emotions.data.messages import conversation_of
 from mi_emotions.data.sources import names_a_file as names_a_file
+from mi_emotions.data.speakers import SIDES
 from mi_emotions.data.turn_tables import OUR_COLUMNS, SYSTEM_COLUMN, TOOLS_COLUMN
 from mi_emotions.errors import InputError
 
@@ -56,7 +57,9 @@ class Texts:
     def _survey_rows(self) -> None:
         """Check every row, and fill in `count`, `is_ascii` and `columns`."""
         has_text = False
+        roles: set[str] = set()
         for row in self.rows():
+            roles.add(row.part.role if row.part else "")
             self.count += 1
             if row.text:
                 has_text = True
@@ -68,6 +71,9 @@ class Texts:
             self.ratings(row)  # which refuses a rating that is not a number
         if self.files and not has_text:
             raise InputError(f"Every text in {self.files[0].name} is empty; name the texts with --columns text=NAME.")
+        for side, name in (self._mapping or {}).items():
+            if side in SIDES and side not in roles:
+                raise InputError(f"--columns says that {name!r} is the {side}, but nobody of that name speaks.")
         for name in filter(None, self.rated):
             if fold(name) not in self._spellings:
                 raise missing(self.files[0].name if self.files else "The input", list(self.columns), name)
@@ -156,6 +162,8 @@ def rows_of(item: Item) -> list[TextRow]:
         call_ids = [call.id for call in message.tool_calls] if part.role == "tool_call" else [message.tool_call_id]
         if all(call_ids):
             cells["tool_call_id"] = " ".join(call_ids)
+        if message.name:
+            cells["tool_name"] = message.name
         cells |= _own_cells(item.fields, message.fields.get(part.role, {}))
         rows.append(TextRow(message.row, part.text.strip(), cells, item.file, item.id, part))
     return rows

@@ -42,7 +42,9 @@ class TranscriptFile:
             _, first = next(self._records(), (0, None))
         else:
             first = turn_tables.first_row(path, columns)
-        self._has_lists = self._is_of_records and self._is_a_conversation(first)
+        self._has_lists = self._is_a_conversation(first)
+        self._list_column = messages.list_key(first, columns) if self._has_lists and not self._is_of_records else None
+        """The column in which a table has each conversation as JSON, if it does."""
         if not self._has_lists and isinstance(first, Mapping):
             self._turn_columns = turn_tables.turn_columns(name, first, columns)
             if self._turn_columns is None:
@@ -62,7 +64,9 @@ class TranscriptFile:
             records = self._records()
         else:
             records = turn_tables.grid_records(self.path, self._turn_columns, also)
-        return turn_tables.conversations_in(self.name, records, self._turn_columns, also, self.columns)
+        return turn_tables.conversations_in(
+            self.name, records, self._turn_columns, also, self.columns, not self._is_of_records
+        )
 
     def _records(self) -> formats.Records:
         """Yield the records of a Parquet or JSON file. One that wraps a list of conversations stands for those."""
@@ -71,6 +75,8 @@ class TranscriptFile:
             wrapped = self._wrapped(record)
             if wrapped:
                 yield from enumerate(wrapped, number)
+            elif value_at(record, "message.role"):  # a log that has a line for each message, with its time and so on
+                yield number, {**{key: value for key, value in record.items() if key != "message"}, **record["message"]}
             elif record != {}:
                 yield number, record
 
@@ -111,7 +117,11 @@ class TranscriptFile:
             )
 
     def _listed_conversations(self) -> Iterator[Conversation]:
-        for position, (number, record) in enumerate(self._records()):
+        if self._list_column is None:
+            records = self._records()
+        else:
+            records = ((row.number, row.cells) for row in turn_tables.grid_rows(self.path, self._list_column))
+        for position, (number, record) in enumerate(records):
             own_id = self._id_of(number, record)
             empty = Conversation((), id=own_id or str(position), file=self.name)
             conversation = messages.from_record(record, empty, number, self.columns)
@@ -142,8 +152,11 @@ def with_distinct_ids(conversations: Iterable[Conversation]) -> Iterator[Convers
     n_turns = 0
     for number, conversation in enumerate(conversations):
         name = conversation.id or str(number)
-        uses[name] += 1
-        conversation = replace(conversation, id=name if uses[name] == 1 else f"{name} ({uses[name]})")
+        while uses[name]:
+            uses[name] += 1
+            name = f"{name} ({uses[name]})"
+        uses[name] = 1
+        conversation = replace(conversation, id=name)
         n_turns += len(conversation.messages)
         if n_turns > MAX_ROWS:
             raise InputError(f"{conversation.place(0)}: there are over {MAX_ROWS:,} turns; use fewer.")

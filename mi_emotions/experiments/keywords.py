@@ -149,7 +149,7 @@ class EffectKeywords(TypedDict, total=False):
     """What strength 1 is: the direction's own scale, or the residual's norm."""
     way: Literal["add", "rotate", "set", "cap"]
     """Whether the push is added, added with the norm restored, set as the projection, or a cap on the projection."""
-    where: Literal["reply", "all", "system", "user", "assistant"] | tuple[int, int]
+    where: Literal["reply", "all", "system", "user", "assistant", "reasoning", "tool_call", "tool"] | tuple[int, int]
     """Which tokens are steered."""
     layers: Sequence[int] | None
     """The layers at which the direction is applied. Unset, that is its own layer."""

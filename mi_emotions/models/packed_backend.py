@@ -199,7 +199,7 @@ class PackedBackend:
         cache.cut(min([shared_prefix(cache.ids, trees[0].trunk.ids), *needed]))
         first_forks = [0, *accumulate(len(tree.forks) for tree in trees)]
 
-        held = torch.empty(0)  # the trunk's activations up to the end of the last stretch: site × token × d_model
+        held: Tensor | None = None  # the trunk's activations up to the end of the last stretch: site × token × d_model
         for stretches in packs_of_stretches(trees, len(cache.ids), self.pack_rows):
             pack = Pack()
             paths = [_add_stretch(pack, trees[stretch.tree], stretch) for stretch in stretches]
@@ -217,7 +217,7 @@ class PackedBackend:
 
             for stretch, (trunk_rows, tails_rows) in zip(stretches, paths, strict=True):
                 on_trunk = _select_rows(residuals, torch.tensor(trunk_rows, dtype=torch.long, device=self.device))
-                held = torch.cat([held, on_trunk], dim=1) if stretch.start and held.ndim > 1 else on_trunk
+                held = on_trunk if held is None or stretch.start == 0 else torch.cat([held, on_trunk], dim=1)
                 held_from = stretch.stop - held.shape[1]
                 for index, tail_rows in zip(stretch.forks, tails_rows, strict=True):
                     on_tail = _select_rows(residuals, torch.tensor(tail_rows, dtype=torch.long, device=self.device))

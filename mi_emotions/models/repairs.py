@@ -1,11 +1,12 @@
 """The plain renderings for what a chat template has no place for. Each has a sentence that says it was used."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from zlib import crc32
 
-from mi_emotions.data.conversations import Message
+from mi_emotions.data.conversations import THOUGHT_END, Message
 
 FILLER = "..."
 """The text of a turn that is put in only so that turns alternate. Some templates refuse an empty one."""
@@ -56,20 +57,31 @@ def _tools_as_text(messages: Messages) -> Iterator[Message]:
             yield message
 
 
-def _stray_results_as_text(messages: Messages) -> Iterator[Message]:
-    follows_a_call = False
+def _with_last_calls(messages: Messages) -> Iterator[tuple[Message, int]]:
+    """Yield each message with the number of its own calls, or for a tool result, of the message that it answers."""
+    n_calls = 0
     for message in messages:
         if message.role != "tool":
-            follows_a_call = bool(message.tool_calls)
-        is_stray = message.role == "tool" and not follows_a_call
-        yield from _tools_as_text([message]) if is_stray else [message]
+            n_calls = len(message.tool_calls)
+        yield message, n_calls
 
 
-def _one_call_a_message(messages: Messages) -> Iterator[Message]:
+def _stray_results_as_text(messages: Messages) -> Iterator[Message]:
+    for message, n_calls in _with_last_calls(messages):
+        yield from _tools_as_text([message]) if n_calls == 0 else [message]
+
+
+def _parallel_calls_as_text(messages: Messages) -> Iterator[Message]:
+    for message, n_calls in _with_last_calls(messages):
+        yield from _tools_as_text([message]) if n_calls > 1 else [message]
+
+
+def _thought_tags_as_text(messages: Messages) -> Iterator[Message]:
     for message in messages:
-        yield replace(message, tool_calls=message.tool_calls[:1])
-        for call in message.tool_calls[1:]:
-            yield Message("assistant", tool_calls=(call,))
+        opening, thought, closing, said = message.split()
+        if message.role == "assistant":
+            said = re.sub(f"{THOUGHT_END}|<\\|channel>", lambda tag: f"[{tag[0][1:-1]}]", said)
+        yield replace(message, content=opening + thought + closing + said)
 
 
 def _calls_apart_from_text(messages: Messages) -> Iterator[Message]:
@@ -127,7 +139,13 @@ STRAY_RESULTS_AS_TEXT = Repair(
     _stray_results_as_text,
     "has no place for a tool result that follows no call, so it is a user's turn that begins with [Tool result]",
 )
-ONE_CALL_A_MESSAGE = Repair(_one_call_a_message, "takes one tool call in a message, so each has a message of its own")
+PARALLEL_CALLS_AS_TEXT = Repair(
+    _parallel_calls_as_text,
+    "takes one tool call at a time, so several are lines that begin with [Tool call], and their results are the user's",
+)
+THOUGHT_TAGS_AS_TEXT = Repair(
+    _thought_tags_as_text, "cuts a reply at a tag such as </think>, so that is written [/think]"
+)
 CALLS_APART_FROM_TEXT = Repair(
     _calls_apart_from_text, "takes no text beside a tool call, so the text has a message of its own"
 )
@@ -139,7 +157,7 @@ ALTERNATING = Repair(
     f'wants turns to alternate, so neighbouring messages of one speaker are joined, and a missing turn is "{FILLER}"',
 )
 
-_MILD = (STRAY_RESULTS_AS_TEXT, LATER_SYSTEM_AS_USER, CALLS_APART_FROM_TEXT)
+_MILD = (STRAY_RESULTS_AS_TEXT, LATER_SYSTEM_AS_USER, CALLS_APART_FROM_TEXT, THOUGHT_TAGS_AS_TEXT)
 LAST_RESORTS = ((), _MILD[:1], _MILD[:2], _MILD, (*_MILD, ALTERNATING), (TOOLS_AS_TEXT, *_MILD, ALTERNATING))
 """What is tried on a conversation, in order, until its template takes it and loses no message."""
 

@@ -45,6 +45,8 @@ class Rendered(NamedTuple):
     """The place of each part that the template shows, in the order of the text."""
     notes: list[str]
     """A sentence on each plain rendering that was used."""
+    resort: int = 0
+    """The index of the entry of `LAST_RESORTS` that it took."""
 
 
 class ToolStyle(NamedTuple):
@@ -146,7 +148,7 @@ class Template:
                 if not self._shows_calls(style, CALLS[:1], REPLY):
                     needed.append(repairs.CALLS_APART_FROM_TEXT)
                 if not self._shows_calls(style, CALLS):
-                    needed.append(repairs.ONE_CALL_A_MESSAGE)
+                    needed.insert(0, repairs.PARALLEL_CALLS_AS_TEXT)
                 return style._replace(repairs=tuple(needed))
         return ToolStyle((repairs.TOOLS_AS_TEXT,))
 
@@ -167,16 +169,17 @@ class Template:
         _, _, after_opener = text.partition(opener)
         return closer in after_opener
 
-    def render(self, conversation: Conversation, question: str = "", cue: str = "") -> Rendered:
+    def render(self, conversation: Conversation, question: str = "", cue: str = "", first_resort: int = 0) -> Rendered:
         """Return a conversation's text in the template, up to where the answer begins, and then the `cue`.
 
         The `question` follows a last message that is the user's, or else has a turn of its own. With neither question
         nor cue, a last message that is the assistant's is a prefill, and the text stops at its end.
 
-        The messages are given to the template as they are, and repaired further only if it refuses or loses one.
+        The messages are given to the template as they are, and repaired further only if it refuses or loses one. An
+        excerpt is rendered like its whole conversation if `first_resort` is that one's `resort`.
         """
         refusal = ""
-        for last_resorts in repairs.LAST_RESORTS:
+        for resort, last_resorts in enumerate(repairs.LAST_RESORTS[first_resort:], first_resort):
             try:
                 rendered = self._render(conversation, question, cue, last_resorts)
             except TEMPLATE_FAILURES as error:
@@ -184,7 +187,7 @@ class Template:
                 continue
             lost = [key for key in _must_be_shown(conversation) if key not in rendered.parts]
             if not lost:
-                return rendered
+                return rendered._replace(resort=resort)
             turn, role = lost[0]
             refusal = f"does not show {PART_NAMES[role]}, as in turn {turn}."
         raise InputError(f"This model's chat template {refusal}")
@@ -208,13 +211,15 @@ class Template:
         located = marks.locate(self._text(given_marked, conversation.tools, is_prefill), text)
 
         if is_prefill:
-            return Rendered(self._up_to_prefill(text, located, len(messages) - 1, messages[-1]), *located, notes)
+            return Rendered(
+                self._up_to_prefill(text, located, len(messages) - 1, messages[-1]), located.texts, located.parts, notes
+            )
         if text.endswith(self._generation_prompt) and (cue or self._before_answer.strip()):
             text += self._before_answer
         if cue:
             text += "" if self.source else "\n"
             located.texts.append((len(text), len(text) + len(cue)))
-        return Rendered(text + cue, *located, notes)
+        return Rendered(text + cue, located.texts, located.parts, notes)
 
     def _as_prefill(self, message: Message) -> Message:
         """Return a last reply as the template must get it. If that is a thought which has not ended, it stays open."""
@@ -251,7 +256,7 @@ class Template:
             return [*needed, *last_resorts]
         if repairs.TOOLS_AS_TEXT in self._tool_style.repairs:
             return [*needed, repairs.TOOLS_AS_TEXT, *last_resorts]
-        return [*needed, *last_resorts, *self._tool_style.repairs]
+        return [*needed, *self._tool_style.repairs, *last_resorts]
 
     def _asking(self, messages: list[Message], question: str) -> list[Message]:
         """Return the messages and then the question."""

@@ -9,6 +9,8 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
 
 from mi_emotions.data.conversations import THOUGHT_END, Conversation, Message, Part
 from mi_emotions.errors import blaming
@@ -21,27 +23,43 @@ QUOTED = 150
 """A cue quotes this many characters from each end of a long turn."""
 
 
-def turn_prompts(chat: Chat, conversation: Conversation, parts: Sequence[Part], question: str, cue: str) -> PromptTree:
-    """Return a tree with a fork for each of these parts, which asks the `question` about it and ends in the `cue`."""
+class Asking(NamedTuple):
+    """A question about a text, and the cue with which the answer is made to begin."""
+
+    question: str
+    cue: str
+
+
+class _Trunk(NamedTuple):
+    """A conversation that has been rendered once, with what each fork needs to know of that."""
+
+    conversation: Conversation
+    tokens: Transcript
+    spans: dict[PartKey, TurnSpan]
+    resort: int
+    """How far the conversation had to be repaired, as in `Rendered`."""
+
+
+def turn_prompts(
+    chat: Chat, conversation: Conversation, parts: Sequence[Part], askings: Sequence[Asking]
+) -> PromptTree:
+    """Return a tree that has, for each of these parts in turn, a fork for each of the `askings`."""
     if not conversation.messages:
         return PromptTree(Transcript((), 0, 0, ()))
     with blaming(conversation.place(len(conversation.messages) - 1)):
         trunk = _trunk(chat, conversation)
-        as_seen = as_seen_in(conversation, trunk)
+        as_seen = as_seen_in(conversation, trunk.tokens)
         if as_seen != conversation:
-            conversation = as_seen
-            trunk = _trunk(chat, conversation)
-    chat.say(trunk.notes)
+            trunk = _trunk(chat, as_seen)
+    chat.say(trunk.tokens.notes)
 
-    tree = PromptTree(trunk)
-    in_trunk = {(span.turn, span.role): span for span in trunk.turns}
     forks = []
-    for part in parts:
+    for part, asking in product(parts, askings):
         with blaming(conversation.place(part.turn)):
-            fork = _fork(chat, conversation, part, question, cue, tree, in_trunk)
+            fork = _fork(chat, trunk, part, about_turn(part, asking))
             chat.require_room(fork.n_shared + len(fork.tail), "The conversation up to here")
         forks.append(fork)
-    return replace(tree, forks=tuple(forks))
+    return PromptTree(trunk.tokens, tuple(forks))
 
 
 def ending_in(message: Message, part: Part) -> Message:
@@ -54,24 +72,26 @@ def ending_in(message: Message, part: Part) -> Message:
     return message if part.role == "tool_call" else replace(message, tool_calls=())
 
 
-def about_turn(part: Part, question: str, cue: str) -> tuple[str, str]:
+def about_turn(part: Part, asking: Asking) -> Asking:
     """Return the question and the cue for a part. The cue quotes it, or the model would answer for the conversation."""
     if (part.turn, part.role) == (0, "user"):
-        return question, cue
+        return asking
+    question, cue = asking
     quote = part.text.strip()
     if len(quote) > 2 * QUOTED:
         quote = f"{quote[:QUOTED].strip()} ... {quote[-QUOTED:].strip()}"
     quoting = cue.replace("the writer", f'the writer of "{quote}"', 1) if "the writer" in cue else f'"{quote}" {cue}'
-    return question.replace("this text", "the last message"), quoting
+    return Asking(question.replace("this text", "the last message"), quoting)
 
 
-def _trunk(chat: Chat, conversation: Conversation) -> Transcript:
+def _trunk(chat: Chat, conversation: Conversation) -> _Trunk:
     """Return the conversation's tokens as they are once the user speaks again, up to the end of its last text."""
     ends_with_user = conversation.messages[-1].role == "user"
     rendered = chat.template.render(conversation, question="" if ends_with_user else repairs.FILLER)
     whole = chat.tokens_of(rendered, [*conversation.notes, *rendered.notes])
     n_tokens = max((span.stop for span in whole.turns if span.role != "system"), default=0)
-    return replace(whole, ids=whole.ids[:n_tokens])
+    spans = {(span.turn, span.role): span for span in whole.turns}
+    return _Trunk(conversation, replace(whole, ids=whole.ids[:n_tokens]), spans, rendered.resort)
 
 
 def as_seen_in(conversation: Conversation, trunk: Transcript) -> Conversation:
@@ -102,18 +122,10 @@ def _shows_a_later_system_message_early(trunk: Transcript) -> bool:
     return False
 
 
-def _fork(
-    chat: Chat,
-    conversation: Conversation,
-    part: Part,
-    question: str,
-    cue: str,
-    tree: PromptTree,
-    in_trunk: dict[PartKey, TurnSpan],
-) -> Fork:
+def _fork(chat: Chat, trunk: _Trunk, part: Part, asking: Asking) -> Fork:
     """Render a part's window, and graft it on the trunk at the end of the last earlier text that both show."""
-    messages, turns = _window(conversation, part, in_trunk)
-    rendered = chat.template.render(conversation.with_messages(messages), *about_turn(part, question, cue))
+    messages, turns = _window(trunk, part)
+    rendered = chat.template.render(trunk.conversation.with_messages(messages), *asking, trunk.resort)
     own_role = "assistant" if part.role == "reasoning" else part.role
     own_start, own_stop = rendered.parts[len(messages) - 1, own_role]
 
@@ -122,8 +134,8 @@ def _fork(
     graft_stop = 0
     for (index, role), (start, stop) in rendered.parts.items():
         is_earlier = turns[index] < part.turn and role != "system" and stop <= own_start
-        if is_earlier and (turns[index], role) in in_trunk:
-            n_known = in_trunk[turns[index], role].stop
+        if is_earlier and (turns[index], role) in trunk.spans:
+            n_known = trunk.spans[turns[index], role].stop
             graft_start = start
             graft_stop = stop
 
@@ -137,21 +149,27 @@ def _fork(
     if n_known == 0:
         n_dropped = 0
     offset = n_known - n_dropped
-    return tree.fork(n_known, ids[n_dropped:], TurnSpan(part.role, start + offset, stop + offset, part.turn))
+    text = TurnSpan(part.role, start + offset, stop + offset, part.turn)
+    return PromptTree(trunk.tokens).fork(n_known, ids[n_dropped:], text)
 
 
-def _window(
-    conversation: Conversation, part: Part, in_trunk: dict[PartKey, TurnSpan]
-) -> tuple[list[Message], list[int]]:
+def _window(trunk: _Trunk, part: Part) -> tuple[list[Message], list[int]]:
     """Return the messages of a part's window, and the turn of each in the conversation, or −1 for a stand-in.
 
-    It goes back to the last message of the user or the assistant that has tokens in the trunk.
+    It goes back to the last message that has tokens in the trunk. A tool result cannot open a conversation, so before
+    one comes the last message of the user or the assistant.
     """
-    messages = conversation.messages
-    first = part.turn - 1
-    while first > 0 and not any((first, role) in in_trunk for role in ("user", "assistant", "tool_call")):
-        first -= 1
-    turns = list(range(max(first, 0), part.turn))
+    messages = trunk.conversation.messages
+
+    def last_shown(roles: Sequence[str]) -> int:
+        earlier = range(part.turn - 1, 0, -1)
+        return next((turn for turn in earlier if any((turn, role) in trunk.spans for role in roles)), 0)
+
+    previous = last_shown(("user", "assistant", "tool_call", "tool"))
+    first = last_shown(("user", "assistant", "tool_call"))
+    turns = list(range(previous, part.turn))
+    if first < previous:
+        turns.insert(0, first)
     if first > 0 and messages[first].role == "assistant":
         turns.insert(0, -1)
     if first > 0 and messages[0].role == "system":

@@ -28,7 +28,7 @@ from mi_emotions.models.generation import Request
 from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.models.model import Model
-from mi_emotions.models.turn_prompts import turn_prompts
+from mi_emotions.models.turn_prompts import Asking, turn_prompts
 from mi_emotions.store import Store
 from mi_emotions.tasks.reading import Reading, TextRater
 from mi_emotions.tasks.workbench import SteeringMix, Workbench
@@ -200,7 +200,7 @@ class ChatSession:
         rater = self._rater()
         rated = [part for part in new_parts if rater and part.is_readable]
         question, cue = (rater.axes.site.question, rater.axes.site.cue) if rater else ("", "")
-        tree = turn_prompts(model.chat, conversation, rated, question, cue)
+        tree = turn_prompts(model.chat, conversation, rated, [Asking(question, cue)])
 
         # The new tokens are one more fork, with a tail only where the template shows a last turn differently.
         new_keys = {(part.turn, part.role) for part in new_parts}

@@ -36,7 +36,7 @@ from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
 from mi_emotions.models.prompt_trees import PromptTree
-from mi_emotions.models.turn_prompts import turn_prompts
+from mi_emotions.models.turn_prompts import Asking, turn_prompts
 from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
@@ -97,7 +97,7 @@ def prompts_of(model: Model, items: Iterable[Item], question: str, cue: str) -> 
     for item in items:
         if isinstance(item, Conversation):
             parts = [part for part in item.parts() if part.is_readable]
-            asked.conversations.append(turn_prompts(model.chat, item, parts, question, cue))
+            asked.conversations.append(turn_prompts(model.chat, item, parts, [Asking(question, cue)]))
         elif item.text:
             with blaming(item.place):
                 asked.texts.append(model.chat.prompt(item.text, None, question, cue))
