@@ -51,4 +51,5 @@ from .store import gather as gather
 from .tasks.checking import check as check
 from .tasks.colouring import colour as colour
 from .tasks.exporting import export as export
+from .tasks.grading import grade as grade
 from .tasks.reading import read as read

@@ -134,15 +134,18 @@ def test_an_emotion_is_graded_without_its_own_rated_texts():
     assert np.array_equal((before == after).all(-1), DATASET.labels == sad)
 
 
-def test_rated_texts_teach_only_the_cued_reader_and_yield_to_a_users_ratings(model, monkeypatch):
+def test_rated_texts_teach_the_readers_and_yield_to_a_users_ratings(model, monkeypatch):
     stories, rated = short_stories(), dict(list(builtin.rated_texts().items())[::10])
+    everyday = builtin.everyday_texts()[::40]
     monkeypatch.setattr(builtin, "stories", lambda: stories)
     monkeypatch.setattr(builtin, "sentences", lambda: stories)
     monkeypatch.setattr(builtin, "rated_texts", lambda: rated)
+    monkeypatch.setattr(builtin, "everyday_texts", lambda: everyday)
     bundled, own = me.circumplex(model), me.circumplex(model, ratings=builtin.RATINGS)
     assert not torch.allclose(bundled.axes.weights, own.axes.weights)
     assert torch.equal(bundled.axes.directions, own.axes.directions) and bundled.verdicts == own.verdicts
-    assert torch.equal(bundled.all_axes["tokens"].weights, own.all_axes["tokens"].weights)
+    assert torch.equal(bundled.axes_at(2, "story").weights, own.axes_at(2, "story").weights)
+    assert bundled.numbers.colours and not own.numbers.colours
 
 
 def test_a_text_is_neutral_if_it_is_nearest_to_neutral_ones_and_rated_like_them():
@@ -152,7 +155,7 @@ def test_a_text_is_neutral_if_it_is_nearest_to_neutral_ones_and_rated_like_them(
     )
     axes = replace(axes, neutral=plain)
     h = axes.centre + torch.stack([plain, axes.vectors[6], plain + 3 * axes.vectors[0]])
-    assert [axes.name(index) for index in axes.nearest(h).tolist()] == ["neutral", "sad", "happy"]
+    assert axes.is_neutral(h).tolist() == [True, False, False]
 
 
 def test_the_split_is_by_topic_whatever_the_row_order():

@@ -22,7 +22,8 @@ def small(tmp_path, monkeypatch):
     """The bundled inputs, at a size that takes a moment."""
     monkeypatch.chdir(tmp_path)
     stories, rated, triples = short_stories(), dict(list(builtin.rated_texts().items())[::20]), builtin.triples()[:3]
-    for name, rows in (("stories", stories), ("sentences", stories), ("rated_texts", rated), ("triples", triples)):
+    few = {"stories": stories, "sentences": stories, "rated_texts": rated, "triples": triples}
+    for name, rows in (few | {"everyday_texts": builtin.everyday_texts()[::40]}).items():
         monkeypatch.setattr(builtin, name, lambda rows=rows: rows)
 
 

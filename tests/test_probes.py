@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.materials.stories import names_emotion
 from mi_emotions.methods.auroc import own_label_placements
-from mi_emotions.methods.probes import NeutralSpace, held_out_scores
+from mi_emotions.methods.probes import NeutralSpace, NeutralTokens, held_out_scores
 
 
 def test_the_wide_set_keeps_its_promises():
@@ -55,7 +54,7 @@ def test_neutral_components_are_projected_out_and_set_the_unit():
     torch.manual_seed(0)
     neutral, means = torch.randn(4000, 16) * torch.tensor([6.0] + [1] * 15) + 3, torch.randn(5, 16)
     space = NeutralSpace(neutral.T.cov(), 0.5)
-    probes = space.probes(means, neutral)
+    probes = NeutralTokens(neutral.T.cov(), neutral).probes(space.vectors(means), means)
     assert space.components.shape[1] == 1 and probes.vectors[:, 0].abs().max() < 0.05
     assert_close(probes.vectors[:, 1:], (means - means.mean(0))[:, 1:], atol=0.05, rtol=0)
     for values in (probes.of_tokens(neutral), probes.of_texts(neutral)):
@@ -76,27 +75,12 @@ def test_values_are_projections_of_the_models_own_tokens_and_survive_saving(mode
         me.probes(model, study, neutral=["A.", "B."])
 
 
-def test_a_weak_probe_is_marked_wherever_it_is_shown(model, study):
-    probes = me.probes(model, study)
-    probes = replace(probes, emotions=probes.emotions.assign(beats_words=probes.emotions["emotion"] != "sad"))
-    assert all(
-        "sad†" in shown
-        for shown in (
-            probes._repr_html_(),
-            me.colour(model, probes, "Hi.", ["sad"]).html().lower(),
-            probes.emotion("sad").name,
-        )
-    )
-    table = me.read(model, me.circumplex(model, study).axes, "Hi.", probes=probes)
-    assert table["weak_probes"][0] == "sad" and "marked †: sad" in repr(probes) and "calm†" not in probes._repr_html_()
-
-
 def test_read_and_generate_use_the_probes(finished, folders, study_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished, "results/gemma")
     words = "--model", folders / "gemma", "--study", study_file
     assert re.search(
-        r"sad†? [-+]\d", cli("read", "Hi.", "--probes", "sad,calm", "--html", "a.html", "--unchecked", *words)
+        r"sad [-+]\d", cli("read", "Hi.", "--probes", "sad,calm", "--html", "a.html", "--unchecked", *words)
     )
     cli("read", "Hi.", "--probes", "all", "--csv", "a.csv", *words)
     assert (

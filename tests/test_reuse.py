@@ -36,6 +36,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 EMOTIONS = ("happy", "sad", "excited", "calm", "angry", "bored", "neutral")
 TOPICS = ("dog", "exam")
+VOICES = ("helper", "terse")
 BASE = {
     "model": "model",
     "generated": {"per_emotion": 2, "max_tokens": 6},
@@ -122,7 +123,8 @@ FILES = {
 }
 """Each input file, with the settings under which it is read."""
 for entry in sorted(builtin.FOLDER.iterdir()):
-    FILES[f"bundled/{entry.name}/dog.csv" if entry.is_dir() else f"bundled/{entry.name}"] = {}
+    part = "terse.csv" if entry.name == "everyday" else "dog.csv"
+    FILES[f"bundled/{entry.name}/{part}" if entry.is_dir() else f"bundled/{entry.name}"] = {}
 
 
 def edited(path):
@@ -158,8 +160,9 @@ def editing(name):
 def shrink_bundled(target):
     """A copy of the bundled files with a few rows of each."""
     most_rows = {"triples": 2, "neutral_prompts": 6, "story_prompts": 3, "rated_texts": 12, "quiz": 3, "borderline": 3}
+    most_rows["neutral_chats"] = 4
     for file in builtin.FOLDER.glob("**/*.csv"):
-        if file.parent != builtin.FOLDER and file.stem not in TOPICS:
+        if file.parent != builtin.FOLDER and file.stem not in (*TOPICS, *VOICES):
             continue
         with file.open(encoding="utf-8", newline="") as opened:
             rows = list(csv.DictReader(opened))

@@ -20,13 +20,14 @@ from mi_emotions.data.inputs import (
     TextRow,
     Triple,
     iter_texts,
-    number,
     read_ratings,
     read_stories,
     read_triples,
     stories_from,
     triples_from,
 )
+from mi_emotions.data.targets import targets_of
+from mi_emotions.data.texts import Texts
 from mi_emotions.errors import InputError
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -186,27 +187,32 @@ def test_a_label_that_is_almost_another_is_refused(write, row, column):
         read_stories(write(f"emotion,topic,text\nsad,work,a\n{row}"))
 
 
+def number(content, column, write):
+    (rating,) = targets_of(Texts(write(content)), {"valence": column}).ratings["valence"].values
+    return rating
+
+
 def test_extra_columns_are_kept(write):
     [row] = iter_texts(write(",text,v,V,n,n,\n0,a,1,2,x,y,z\n"), also=["V"])
     assert list(row.cells) == ["column 1", "text", "v", "V", "n", "n (column 6)", "column 7"]
     assert list(row.cells.values()) == list("0a12xyz")
-    assert (number(row, "v"), number(row, "V")) == (1, 2)
+    assert (number("v,V,text\n1,2,a", "v", write), number("v,V,text\n1,2,a", "V", write)) == (1, 2)
     for path in (write("text\na"), write("a", "in.txt")):
         with pytest.raises(InputError, match="no column 'V'"):
             list(iter_texts(path, also=["V"]))
 
 
 @pytest.mark.parametrize(
-    ("cell", "value"), [(" 3.5", 3.5), ("3,25", 3.25), ("-0,125", -0.125), ("1e-2", 0.01), (" ", None)]
+    ("cell", "value"), [(" 3.5", 3.5), ("3,25", 3.25), ("-0,125", -0.125), ("1e-2", 0.01), (" ", np.nan)]
 )
-def test_number(cell, value):
-    assert number(TextRow(2, "a", {"V": cell}, "in.csv"), "v") == value
+def test_number(cell, value, write):
+    assert number(f'text,V\na,"{cell}"', "v", write) == pytest.approx(value, nan_ok=True)
 
 
 @pytest.mark.parametrize("cell", ["1,234", "1.234,5", "NA", "nan", "inf", "1e999", "1_0"])
-def test_not_a_number(cell):
+def test_not_a_number(cell, write):
     with pytest.raises(InputError, match=r"in\.csv, row 2, column 'V'"):
-        number(TextRow(2, "a", {"V": cell}, "in.csv"), "v")
+        number(f'text,V\na,"{cell}"', "v", write)
 
 
 def test_records_are_normalised_like_files(write):

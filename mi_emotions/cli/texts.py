@@ -18,6 +18,8 @@ from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.tasks import outputs
 
 if TYPE_CHECKING:
+    from mi_emotions.data.targets import Targets
+    from mi_emotions.data.texts import Texts
     from mi_emotions.tasks.workbench import SteeringMix
 
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
@@ -48,15 +50,19 @@ def read(
     text: Annotated[list[str] | None, typer.Option(help="A text, even if it looks like a file's name.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write every row, with your own columns, to this file.")] = None,
     html: Annotated[Path | None, typer.Option(help="Colour the first 200 texts token by token in this page.")] = None,
-    against: Annotated[str | None, typer.Option(help="Columns of human valence and arousal ratings, as V,A.")] = None,
+    against: Annotated[
+        str | None, typer.Option(help="Grade on your column of labels, or on those of valence and arousal, as V,A.")
+    ] = None,
+    labels: Annotated[str | None, typer.Option(help="Our emotion for each of those labels, as joy=happy.")] = None,
+    groups: Annotated[str | None, typer.Option(help="The column of writers, for the grade's intervals.")] = None,
     probes: Annotated[
-        str | None, typer.Option(help="Add a column for these emotions' probes, as afraid,calm or all.")
+        str | None, typer.Option(help="Add a column for each of these emotions, as afraid,calm or all.")
     ] = None,
     unchecked: Unchecked = False,
     axes: AxesOption = None,
     layer: LayerOption = None,
 ) -> None:
-    """Rate the valence and arousal of texts or turns, and name the nearest emotion."""
+    """Rate the valence and arousal of texts or turns, and name their emotion."""
     from mi_emotions.data.texts import Texts, names_a_file
 
     items: list[Path | str] = []
@@ -64,20 +70,32 @@ def read(
         items += [Path(argument) if names_a_file(argument) else _as_typed(argument) for argument in texts]
     if text:
         items += [_as_typed(argument) for argument in text]
-    rated = [name.strip() for name in against.split(",")] if against else []
+    graded = [name.strip() for name in against.split(",")] if against else []
     if not any(str(item).strip() for item in items):
         raise InputError("Give a text or a file to read.")
-    if len(rated) > 2 or (rated and not isinstance(items[0], Path)):
-        raise InputError("--against takes the names of a file's valence and arousal columns, such as V,A.")
-    source = Texts(items, rated, study.columns)
+    if against and (len(graded) > 2 or not any(graded) or not isinstance(items[0], Path)):
+        raise InputError("--against takes a file's column of labels, or those of valence and arousal, such as V,A.")
+    if not against and (labels or groups):
+        raise InputError("--labels and --groups go with --against, which names the column of labels.")
+    source = Texts(items, [name for name in [*graded, groups] if name], study.columns)
+    targets = _targets(source, graded, labels, groups) if graded else None
     outputs.require_free([(csv, outputs.CSV), (html, outputs.HTML)], [*source.files, *study.files])
 
     from mi_emotions.tasks.scoring import score_texts
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
-        for line in score_texts(bench, source, csv, html, probes):
+        for line in score_texts(bench, source, csv, html, probes, targets):
             print(line)
+
+
+def _targets(source: "Texts", graded: list[str], labels: str | None, groups: str | None) -> "Targets":
+    """Return the labels or ratings in the columns that `--against` names. Of two, either may be left empty."""
+    from mi_emotions.data.targets import parsed_names, targets_of
+
+    by_axis = {axis: name for axis, name in zip(("valence", "arousal"), graded, strict=False) if name}
+    given = graded[0] if len(graded) == 1 else by_axis
+    return targets_of(source, given, parsed_names(labels) if labels else None, groups)
 
 
 def _prompt(argument: str | None, text: str | None, study: Study) -> str | Conversation:

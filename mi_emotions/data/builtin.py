@@ -3,6 +3,7 @@
 import csv
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from mi_emotions.data.inputs import Story, Triple, iter_texts, read_stories, read_triples
 from mi_emotions.data.ratings import WARRINER
@@ -11,6 +12,11 @@ FOLDER = Path(__file__).with_name("bundled")
 
 NEUTRAL = "neutral"
 """The label of stories that carry no emotion. They are shown and measured, but no axis is fitted to them."""
+
+QUESTION = "How does the writer of this text feel?"
+"""What a model is asked after a text, so that its answer can be read."""
+CUE = 'In one word, the writer is feeling "'
+"""The words with which that answer is made to begin."""
 
 RATINGS = WARRINER
 """The human valence and arousal of each of the twelve emotions, from 1 to 9."""
@@ -77,12 +83,40 @@ def wide_stories() -> list[Story]:
     return read_stories(FOLDER / "wide")
 
 
+class EverydayText(NamedTuple):
+    """A short, flat text of the kind that people write, with its model-labelled emotion, valence and arousal."""
+
+    voice: str
+    """Who writes it, such as a teenager or a coding agent. A voice's texts are held out together."""
+    role: str
+    emotion: str
+    valence: float
+    arousal: float
+    before: str
+    """The message that it answers, if it is a reply."""
+    text: str
+
+
+def everyday_texts() -> list[EverydayText]:
+    """Return the everyday set: in each of 20 voices, a text for each emotion of the wide set and eight neutral ones."""
+    texts = []
+    for path in sorted((FOLDER / "everyday").glob("*.csv")):
+        for row in _rows_at(path):
+            ratings = float(row["valence"]), float(row["arousal"])
+            texts.append(EverydayText(path.stem, row["role"], row["emotion"], *ratings, row["before"], row["text"]))
+    return texts
+
+
 def rows(file_name: str) -> list[dict[str, str]]:
     """Return the rows of a bundled table.
 
     Write its name out in full, since that is how stored work is known to depend on it.
     """
-    with (FOLDER / file_name).open(encoding="utf-8", newline="") as file:
+    return _rows_at(FOLDER / file_name)
+
+
+def _rows_at(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 

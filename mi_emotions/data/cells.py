@@ -54,10 +54,28 @@ def tidy_text(cell: str) -> str:
 
 def finite(cell: str, where: str) -> float:
     """Return the cell as a finite number, which may have a decimal comma. An error names the cell as `where`."""
-    plain = visible(cell).strip().replace("−", "-").replace(",", ".")
-    if NUMBER.fullmatch(plain) and math.isfinite(float(plain)):
-        return float(plain)
-    raise InputError(f"{where}: {cell[:40]!r} is not a finite number; write one such as 3.5.")
+    if not is_number(cell):
+        raise InputError(f"{where}: {cell[:40]!r} is not a finite number; write one such as 3.5.")
+    return float(_plain_number(cell))
+
+
+def is_number(cell: str) -> bool:
+    plain = _plain_number(cell)
+    return bool(NUMBER.fullmatch(plain)) and math.isfinite(float(plain))
+
+
+def _plain_number(cell: str) -> str:
+    return visible(cell).strip().replace("−", "-").replace(",", ".")
+
+
+def unambiguous_number(cell: str, where: str) -> float:
+    """Do as `finite` does, on a scale that may reach 1,000, whose comma could mark decimals or thousands."""
+    cell = cell.strip()
+    if re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", cell):
+        decimal = cell.replace(",", ".")
+        whole = cell.replace(",", "")
+        raise InputError(f"{where}: {cell!r} is ambiguous; write {decimal} or {whole}.")
+    return finite(cell, where)
 
 
 def as_text(cell: str) -> str:

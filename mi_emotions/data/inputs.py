@@ -1,15 +1,14 @@
 """The kinds of input that a user can bring: stories, triples, texts to score and word ratings."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mi_emotions.data import tables
-from mi_emotions.data.cells import finite, label, tidy_text, visible
+from mi_emotions.data.cells import label, tidy_text, visible
 from mi_emotions.data.conversations import Part, turn_place
-from mi_emotions.data.layout import MAX_HELD_ROWS, Columns, Row, Schema, find_column
+from mi_emotions.data.layout import MAX_HELD_ROWS, Columns, Row, Schema
 from mi_emotions.data.ratings import read_ratings as read_ratings
 from mi_emotions.data.sources import Sources
 from mi_emotions.data.sources import expand as expand
@@ -110,19 +109,6 @@ def iter_texts(sources: Sources, also: Sequence[str] = (), columns: Columns = No
     schema = Schema(required=("text",), extra_required=also, columns=columns, allow_empty=True)
     for row in tables.read_tables(sources, schema):
         yield TextRow(row.number, tidy_text(row.values["text"]), row.cells, row.file)
-
-
-def number(row: TextRow, column: str) -> float | None:
-    """Return a cell as a finite number, or None if it is empty."""
-    header = list(row.cells)
-    key = header[find_column(header, column, row.place)]
-    cell = row.cells[key].strip()
-    where = f"{row.place}, column {key!r}"
-    if re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", cell):  # the comma of 1,000 may mark decimals or thousands
-        decimal = cell.replace(",", ".")
-        whole = cell.replace(",", "")
-        raise InputError(f"{where}: {cell!r} is ambiguous; write {decimal} or {whole}.")
-    return finite(cell, where) if cell else None
 
 
 def _stories(rows: Iterable[Row]) -> list[Story]:

@@ -27,11 +27,11 @@ class Texts:
 
     Args:
         source: A path, or a sequence of paths, of texts or of conversations.
-        rated: The names of the columns with human ratings. An empty name stands for a rating that is not given.
+        required: The names of other columns that must be there, such as those with labels or ratings.
         columns: The user's names for our columns.
     """
 
-    def __init__(self, source: Path | Sequence[Any], rated: Sequence[str] = (), columns: Columns = None) -> None:
+    def __init__(self, source: Path | Sequence[Any], required: Sequence[str] = (), columns: Columns = None) -> None:
         self._items = [source] if isinstance(source, Path) else source
         self.files: list[Path] = []
         if self._items and all(isinstance(item, Path) for item in self._items):
@@ -42,7 +42,7 @@ class Texts:
         self._transcripts = transcripts.transcript_files(self.files, columns)
         has_conversations = any(isinstance(item, list | tuple) or is_conversation(item) for item in self._items)
         self.is_chat = has_conversations or any(file.holds_conversations for file in self._transcripts)
-        self.rated = rated
+        self._required = required
         self._mapping = columns
         self.count = 0
         """The number of rows."""
@@ -68,26 +68,24 @@ class Texts:
                 written.append(row.file)
             self.is_ascii = self.is_ascii and all(map(str.isascii, written))
             self.columns |= dict.fromkeys(self._cells_by_column(row))
-            self.ratings(row)  # which refuses a rating that is not a number
         if self.files and not has_text:
             raise InputError(f"Every text in {self.files[0].name} is empty; name the texts with --columns text=NAME.")
         for side, name in (self._mapping or {}).items():
             if side in SIDES and side not in roles:
                 raise InputError(f"--columns says that {name!r} is the {side}, but nobody of that name speaks.")
-        for name in filter(None, self.rated):
+        for name in self._required:
             if fold(name) not in self._spellings:
                 raise missing(self.files[0].name if self.files else "The input", list(self.columns), name)
 
     def __iter__(self) -> Iterator[Item]:
         """Return each text or conversation, in order."""
-        rating_columns = [name for name in self.rated if name]
         if self.is_chat and self.files:
-            in_files = (chat for file in self._transcripts for chat in file.conversations(rating_columns))
+            in_files = (chat for file in self._transcripts for chat in file.conversations(self._required))
             return transcripts.with_distinct_ids(in_files)
         if self.is_chat:
             return transcripts.with_distinct_ids(_in_memory(item, number) for number, item in enumerate(self._items))
         if self.files:
-            return inputs.iter_texts(self.files, rating_columns, self._mapping)
+            return inputs.iter_texts(self.files, self._required, self._mapping)
         return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._items, 1))
 
     def rows(self) -> Iterator[TextRow]:
@@ -99,11 +97,6 @@ class Texts:
         for item in self:
             if any(row.text for row in rows_of(item)):
                 yield item if isinstance(item, Conversation) else item.text
-
-    def ratings(self, row: TextRow) -> list[float | None]:
-        """Return the row's number in each of the `rated` columns, or None where there is none."""
-        own_columns = set(map(fold, row.cells))  # not every message need have a rating
-        return [inputs.number(row, name) if name and fold(name) in own_columns else None for name in self.rated]
 
     def new_columns(self, names: Sequence[str]) -> list[str]:
         """Return the names for columns to add. One that the user's table already has gets the prefix `model_`."""

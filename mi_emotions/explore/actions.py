@@ -24,7 +24,6 @@ from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.models.frozen_weights import frozen_weights, weight_cache
 from mi_emotions.tasks.chatting import ChatSession, ConversationCache, Turn
 from mi_emotions.tasks.exporting import export
-from mi_emotions.tasks.reading import TextRater
 from mi_emotions.tasks.workbench import SteeringMix
 
 if TYPE_CHECKING:
@@ -65,10 +64,10 @@ class Actions:
             about["axes"] = self._describe_axes(axes)
             about["emotions"] = list(axes.emotions)
         if "probes" in self.session.at_hand:
-            table = bench.probes.emotions
-            about["probes"] = table.loc[:, ["emotion", "auroc", "word_auroc", "beats_words"]].to_dict("records")
+            names = bench.probes.names
+            about["probes"] = [{"emotion": name, "grade": bench.probes.grade_of(name)} for name in names]
             of_the_axes = bench.emotions_of_the_axes()
-            about["emotions"] += sorted(name for name in table["emotion"] if name.strip().lower() not in of_the_axes)
+            about["emotions"] += sorted(name for name in names if name.strip().lower() not in of_the_axes)
         if "features" in self.session.at_hand:
             about["features"] = bench.sae.d_sae
         yield about | {
@@ -87,8 +86,8 @@ class Actions:
             "labels": axes.labels,
             "unit": axes.unit,
             "points": dict(zip(axes.emotions, points, strict=True)),
-            "held_out_r": axes.held_out_r,
-            "withheld": TextRater(bench.model(), axes, unchecked=bench.unchecked).withheld(),
+            "grades": {label: token_axes.grade_of(label) for label in token_axes.labels},
+            "withheld": bench.rater().withheld(),
             "colours": [label for label in token_axes.labels if bench.unchecked or label not in token_axes.failures],
         }
 

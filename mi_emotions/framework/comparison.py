@@ -23,7 +23,10 @@ RecordsByExperiment = dict[str, dict[str, tuple[Path, Record]]]
 """The folder and the record of each result, by the experiment's name and then by the model's label."""
 
 LAYER_OR_DAGGER = re.compile(r" \(layer \d+\)|, layer \d+|†")
-"""The parts of a claim that vary from model to model, without which like claims share a row."""
+"""The parts of a claim that vary from model to model, without which like claims share a row.
+
+Results of format 2 have a dagger after some emotions.
+"""
 SHORT_HASH = 7
 """How many characters of a revision or fingerprint a label shows."""
 

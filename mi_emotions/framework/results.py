@@ -17,15 +17,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json, to_json
 
 from mi_emotions.data.export import to_csv
-from mi_emotions.errors import InputError
+from mi_emotions.errors import InputError, expect
 from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.migration import unstamped_plots
 from mi_emotions.framework.origins import Json, withheld
 from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, StoredFile, TableLabels, read_record
+from mi_emotions.framework.shipped import shipped_place
 from mi_emotions.framework.tables import flattened, read_table, text_columns
 from mi_emotions.identity import identity
 from mi_emotions.methods.verdicts import Verdict
+from mi_emotions.models.model import Model
 from mi_emotions.report import page
 from mi_emotions.report.blocks import Block, Fold, Section, Table
 from mi_emotions.report.html import in_notebook, is_our_figure
@@ -241,6 +243,19 @@ class Result(_Frozen, Generic[N]):
                     "a DataFrame, or one of the result's numbers."
                 )
         return tables
+
+    @classmethod
+    def shipped(cls, model: Model) -> Self:
+        """Return the result that ships in the package for this model, as the default settings make it.
+
+        There are a `Circumplex` and `Probes` for `smollm2-360m`.
+        """
+        place = shipped_place(cls.__name__.lower(), expect(model, Model, "model", "a Model from `load`"))
+        if place is None:
+            raise InputError(
+                f"No {cls.__name__} ships for the weights and tokenizer of {model.name}, so run that experiment on it."
+            )
+        return cls.load(place)
 
     @classmethod
     def is_whole(cls, folder: Path) -> bool:

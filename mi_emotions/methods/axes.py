@@ -9,12 +9,11 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.errors import InputError, expect
 from mi_emotions.methods.readers import Reader
 from mi_emotions.models.directions import Direction
@@ -22,6 +21,8 @@ from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.model_id import ModelId
 
 FORMAT_VERSION = 2
+MIDPOINT = 5
+"""The middle of the scale of ratings."""
 NEUTRAL_REACH = 1.5
 """A text that is rated this far from neutral ones is not called neutral."""
 NEUTRAL_CORE = 0.5
@@ -71,7 +72,9 @@ class Axes(Reader):
     neutral: Float[Tensor, " d_model"] | None = None
     """The mean of texts with no emotion, less the centre."""
     held_out_r: tuple[float | None, ...] = (None, None)
-    """How well each axis rated emotions that were left out of its fit, where that was measured."""
+    """How well each axis rated emotions, or kinds of text, that were left out of its fit, where that was measured."""
+    grade: str = ""
+    """A sentence that gives those figures with their intervals and baselines, for axes that colour tokens."""
 
     @property
     def failed(self) -> list[bool]:
@@ -82,8 +85,9 @@ class Axes(Reader):
     def failures(self) -> dict[str, str]:
         """The beginning of a sentence about each axis that failed its held-out test, which says that it did."""
         whose = "" if self.site.readout == "cued" else "tokens' "
+        held_out = "texts" if self.grade else "emotions"
         return {
-            label: f"The {whose}{label} axis rated held-out emotions at only r = {r:.2f}, under {MIN_HELD_OUT_R}"
+            label: f"The {whose}{label} axis rated held-out {held_out} at only r = {r:.2f}, under {MIN_HELD_OUT_R}"
             for label, r, failed in zip(self.labels, self.held_out_r, self.failed, strict=True)
             if failed
         }
@@ -123,6 +127,14 @@ class Axes(Reader):
     def caption(self) -> str:
         return f"Each token on the {self.site.readout} axes at layer {self.site.layer}."
 
+    def grade_of(self, name: str) -> str:
+        if self.grade:
+            return self.grade
+        r = self.held_out_r[self.labels.index(name)]
+        if r is None:
+            return f"The {name} axis has no held-out test."
+        return f"The {name} axis rated held-out emotions at r = {r:.2f}, on stories like those that it was fitted on."
+
     def project(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
         """Return the projection of activations on both directions, measured from the centre."""
         return (h - self.centre) @ self.directions.T
@@ -149,21 +161,22 @@ class Axes(Reader):
         scores = self.scores(h)
         return scores.clamp(1, 9) if self.unit == "rating" else scores
 
-    def nearest(self, h: Float[Tensor, "... d_model"]) -> Int[Tensor, "..."]:
-        """Return the index of the emotion that is nearest by cosine, or −1 for a text that is neutral."""
-        best_cosine, nearest = self.similarity(h).max(-1)
+    def is_neutral(self, h: Float[Tensor, "... d_model"]) -> Bool[Tensor, "..."]:
+        """Return whether a text is nearer, by cosine, to neutral texts than to any emotion, and is rated like them."""
+        best_cosine = self.similarity(h).amax(-1)
         if self.neutral is None:
-            return nearest
+            return torch.zeros_like(best_cosine, dtype=torch.bool)
         neutral_cosine = torch.cosine_similarity((h - self.centre) * self.metric, self.neutral * self.metric, dim=-1)
-        is_neutral = neutral_cosine > best_cosine
-        if self.unit == "rating":
-            distance = (self.scores(h) - self.scores(self.centre + self.neutral)).norm(dim=-1)
-            is_neutral = (is_neutral & (distance < NEUTRAL_REACH)) | (distance < NEUTRAL_CORE)
-        return nearest.masked_fill(is_neutral, -1)
+        is_nearest = neutral_cosine > best_cosine
+        if self.unit != "rating":
+            return is_nearest
+        distance = (self.scores(h) - self.scores(self.centre + self.neutral)).norm(dim=-1)
+        return (is_nearest & (distance < NEUTRAL_REACH)) | (distance < NEUTRAL_CORE)
 
-    def name(self, index: int) -> str:
-        """Return the name for an index that `nearest` gave."""
-        return NEUTRAL if index < 0 else self.emotions[index]
+    @property
+    def midpoint(self) -> float:
+        """The score that is neither pleasant nor unpleasant."""
+        return MIDPOINT if self.unit == "rating" else 0
 
     def axis(self, label: str) -> Direction:
         """Return the steering direction of the axis with this label. Strength 1 is 1σ."""
@@ -201,9 +214,8 @@ class Axes(Reader):
         return Direction.along(f"{degrees:g}°", valence_step + arousal_step, self.site.layer, self.site.model)
 
 
-TENSORS = [
-    field.name for field in fields(Axes) if field.name not in ("site", "labels", "unit", "emotions", "held_out_r")
-]
+DESCRIBED = ("site", "labels", "unit", "emotions", "held_out_r", "grade")
+TENSORS = [field.name for field in fields(Axes) if field.name not in DESCRIBED]
 """The fields of `Axes` that are stored as tensors. The others are stored as JSON, in the file's metadata."""
 
 
@@ -229,6 +241,7 @@ def _description(axes: Axes) -> str:
             "unit": axes.unit,
             "emotions": axes.emotions,
             "held_out_r": axes.held_out_r,
+            "grade": axes.grade,
         }
     )
 
@@ -275,4 +288,5 @@ def _read_axes(file: safe_open, stored_keys: Collection[str], name: str, descrip
         emotions=tuple(description["emotions"]),
         **tensors,
         held_out_r=tuple(description.get("held_out_r", (None, None))),
+        grade=description.get("grade", ""),
     )

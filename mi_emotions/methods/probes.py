@@ -1,6 +1,11 @@
-"""A probe for each emotion: its stories' mean less that of all emotions, without what varies most in neutral text."""
+"""Token probes: what the model represents of each emotion unprompted, and the vector that steers toward it.
+
+The vector is the mean of an emotion's stories less that of all emotions, without what varies most in neutral text, as
+in Sofroniew et al. (2026). The weights that read it are linear discriminants, which hold up better on other text.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,13 +13,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mi_emotions.methods.geometry import group_means
+from mi_emotions.methods.folds import Rows, cross_validated
+from mi_emotions.methods.geometry import group_means, whiten
 from mi_emotions.methods.outliers import dimension_weights
 
-FOLDS = 12
-"""The most folds that held-out scores are computed in."""
-MARK = "†"
-MARK_KEY = f"{MARK} marks a probe that did not beat the words alone on held-out stories."
+SHRINKAGE = 1.0
+"""The ridge penalty of the token probes' discriminants, in mean variances."""
 Labels = Int[np.ndarray, " text"]
 Scores = Float[np.ndarray, "text emotion"]
 
@@ -26,7 +30,7 @@ class ProbeSet:
     vectors: Float[Tensor, "emotion d_model"]
     """The vector that steering adds for each emotion."""
     readers: Float[Tensor, "emotion d_model"]
-    """The weights that read each emotion: its vector's direction, with outsized dimensions discounted."""
+    """The weights that read each emotion."""
     neutral: Float[Tensor, " d_model"]
     """The mean activation of neutral texts."""
     token_sigma: Float[Tensor, " emotion"]
@@ -47,7 +51,6 @@ class NeutralSpace:
     """The fewest principal components that hold a `share` of neutral tokens' variance."""
 
     def __init__(self, covariance: Float[Tensor, "d_model d_model"], share: float) -> None:
-        self.covariance = covariance
         self.metric = dimension_weights(covariance.diagonal().clamp(min=0).sqrt())
         variances, basis = torch.linalg.eigh(covariance * self.metric.outer(self.metric))
         variances = variances.flip(-1)  # the largest first
@@ -60,14 +63,47 @@ class NeutralSpace:
         x = x * self.metric
         return x - x @ self.components @ self.components.T
 
-    def probes(self, means: Float[Tensor, "emotion d_model"], neutral_texts: Float[Tensor, "text d_model"]) -> ProbeSet:
-        """Make a probe from each emotion's mean activation, with scores that are measured from the neutral texts."""
-        vectors = self.without(means - means.mean(0))
-        readers = normalize(vectors, dim=-1) * self.metric
+    def vectors(self, means: Float[Tensor, "emotion d_model"]) -> Float[Tensor, "emotion d_model"]:
+        """Return each emotion's mean activation less that of all emotions, without the neutral components."""
+        return self.without(means - means.mean(0)) / self.metric
+
+
+class NeutralTokens(NamedTuple):
+    """What gives token probes their zero and their unit."""
+
+    covariance: Float[Tensor, "d_model d_model"]
+    text_means: Float[Tensor, "text d_model"]
+
+    def probes(self, vectors: Float[Tensor, "emotion d_model"], weights: Float[Tensor, "emotion d_model"]) -> ProbeSet:
+        """Return the probes that steer by these vectors and read with these weights, measured from neutral text."""
+        readers = normalize(weights, dim=-1)
         token_variance = (readers @ self.covariance * readers).sum(-1)
         token_sigma = token_variance.clamp(min=1e-30).sqrt()
-        text_sigma = (neutral_texts @ readers.T).std(0).clamp(min=1e-15)
-        return ProbeSet(vectors / self.metric, readers, neutral_texts.mean(0), token_sigma, text_sigma)
+        text_sigma = (self.text_means @ readers.T).std(0).clamp(min=1e-15)
+        return ProbeSet(vectors, readers, self.text_means.mean(0), token_sigma, text_sigma)
+
+
+class Discriminants(NamedTuple):
+    """A linear score for each emotion, the highest of which is the likeliest."""
+
+    weights: Float[Tensor, "emotion n"]
+    bias: Float[Tensor, " emotion"]
+
+    def scores(self, x: Float[Tensor, "text n"]) -> Float[Tensor, "text emotion"]:
+        return x @ self.weights.T + self.bias
+
+
+def discriminants(x: Float[Tensor, "text n"], labels: Labels, count: int, shrinkage: float) -> Discriminants:
+    """Fit linear discriminants: mean differences that discount the ways in which texts of one emotion differ.
+
+    An emotion that has no text gets NaN.
+    """
+    means = group_means(x, labels, count)
+    centre = means.nanmean(0)
+    scatter = x - means[labels]
+    metric = dimension_weights(scatter.square().mean(0).sqrt())
+    weights = len(x) * whiten((means - centre) * metric, scatter * metric, shrinkage) * metric
+    return Discriminants(weights, -(weights * (means + centre) / 2).sum(-1))
 
 
 def mean_difference_scores(
@@ -85,13 +121,8 @@ def mean_difference_scores(
 
 def held_out_scores(x: Float[Tensor, "text n"], labels: Labels, count: int, units: Labels) -> Scores:
     """Return each text's scores, from vectors that were fitted without any text of its unit, such as its topic."""
-    scores = np.empty((len(x), count), np.float32)
-    _, unit_indices = np.unique(units, return_inverse=True)
-    folds = unit_indices % FOLDS
-    for fold in np.unique(folds):
-        held_out = folds == fold
-        fitted_on = ~held_out
-        scores[held_out] = mean_difference_scores(
-            x[torch.from_numpy(fitted_on)], labels[fitted_on], count, x[torch.from_numpy(held_out)]
-        )
-    return scores
+
+    def score_unseen(seen: Rows) -> Scores:
+        return mean_difference_scores(x[seen], labels[seen], count, x[~seen])
+
+    return cross_validated(score_unseen, units)

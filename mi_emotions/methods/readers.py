@@ -54,6 +54,10 @@ class Reader(ABC):
         """For each value that failed its held-out test, the beginning of a sentence that says so."""
         return {}
 
+    def grade_of(self, name: str) -> str:
+        """A sentence on how well a value did on held-out text, if that was measured."""
+        return ""
+
     def shown(self, name: str) -> str:
         """A value's name as a page or a line shows it."""
         return name

@@ -104,6 +104,19 @@ def _every_layer(model: Model, prompts: Sequence[Prompt]) -> Tensors:
 
 
 @frozen_weights()
+def capture_layers(model: Model, prompts: Sequence[Prompt], layers: Sequence[int], store: Store, label: str) -> Pooled:
+    """Return what `pool` returns. It is computed once, and then kept in the store."""
+    if not prompts:
+        return pool(model, prompts, layers)
+    shards = store.shards("pooled", partial(_some_layers, model, tuple(layers)), chunks(prompts, SHARD_PROMPTS), label)
+    return Pooled(gather(shards, "mean"), gather(shards, "last"))
+
+
+def _some_layers(model: Model, layers: Sequence[int], prompts: Sequence[Prompt]) -> Tensors:
+    return pool(model, prompts, layers)._asdict()
+
+
+@frozen_weights()
 def token_table(model: Model, texts: PromptsLike, columns: TokenColumns) -> pd.DataFrame:
     """Return a row for each token of a text or message: the index of its `text`, its `turn` and `role`, and its values.
 

@@ -132,6 +132,12 @@ def share(hits: Bool[np.ndarray, " n"], units: np.ndarray | None = None) -> Esti
             effective_size = rate * (1 - rate) * (z / (jackknife_high - rate)) ** 2
             size = min(size, effective_size)
 
+    return wilson(rate, size)
+
+
+def wilson(rate: float, size: float) -> Estimate:
+    """Return a rate with Wilson's interval, for this many independent trials."""
+    z = float(scipy.special.ndtri(1 - ALPHA / 2))
     middle = rate + z**2 / (2 * size)
     reach = z * np.sqrt(rate * (1 - rate) / size + z**2 / (2 * size) ** 2)
     ends = (middle + np.array([-reach, reach])) / (1 + z**2 / size)

@@ -8,9 +8,13 @@ import torch
 from jaxtyping import Float
 from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
 from torch import Tensor
 
+from mi_emotions.methods.folds import Rows, cross_validated
+
 MAX_WORDS = 4096
+RIDGE_FOLDS = 8
 
 
 class WordCounts:
@@ -33,4 +37,24 @@ class WordCounts:
 
     def of(self, texts: Iterable[Any]) -> Float[Tensor, "text word"]:
         """Return the weighted count of each word in each text."""
-        return torch.from_numpy(csr_array(self._vectorizer.transform(texts)).toarray())
+        return torch.from_numpy(self.sparse(texts).toarray())
+
+    def sparse(self, texts: Iterable[Any]) -> csr_array:
+        """Return the same counts as a sparse array, for more texts than would fit otherwise."""
+        return csr_array(self._vectorizer.transform(texts))
+
+
+def held_out_word_scores(
+    texts: Sequence[str], targets: Float[np.ndarray, "text column"], units: np.ndarray
+) -> Float[np.ndarray, "text column"]:
+    """Return each text's targets, less their mean, as a ridge regression on the words of other units predicts them."""
+    if len(set(units)) < 2:
+        return np.full(targets.shape, np.nan)
+    counts = WordCounts.tf_idf(texts).sparse(texts)
+
+    def score_unseen(seen: Rows) -> Float[np.ndarray, "unseen column"]:
+        # An intercept would be high just where the held-out texts are low, and so score them below chance.
+        ridge = Ridge(fit_intercept=False, solver="lsqr").fit(counts[seen], targets[seen] - targets[seen].mean(0))
+        return ridge.predict(counts[~seen]).reshape(-1, targets.shape[1])
+
+    return cross_validated(score_unseen, units, RIDGE_FOLDS)

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from mi_emotions.data import builtin
 from mi_emotions.data.conversations import Conversation, Part
@@ -19,18 +21,19 @@ from mi_emotions.framework.experiment import Experiment
 from mi_emotions.framework.job import checked_store
 from mi_emotions.identity import identity
 from mi_emotions.methods import effects
+from mi_emotions.methods.questionnaire import Questionnaire
 from mi_emotions.methods.readers import TokenColumns
 from mi_emotions.methods.readouts import Pooled, pooled, token_values
 from mi_emotions.methods.trials import Intervention, TrialRunner
-from mi_emotions.models.chat import Ids, Transcript, TurnSpan, shared_prefix
+from mi_emotions.models.chat import Ids, Prompt, Transcript, TurnSpan, shared_prefix
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.generation import Request
 from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.models.model import Model
-from mi_emotions.models.turn_prompts import Asking, turn_prompts
+from mi_emotions.models.turn_prompts import turn_prompts
 from mi_emotions.store import Store
-from mi_emotions.tasks.reading import Reading, TextRater
+from mi_emotions.tasks.rating import Reading, TextRater
 from mi_emotions.tasks.workbench import SteeringMix, Workbench
 
 AXIS_STRENGTHS = (1, 2, 3, 4, 6, 8, 12)
@@ -197,29 +200,12 @@ class ChatSession:
         parts = conversation.parts()
         n_known = cache.n_known(parts, transcript, columns.titles)
         new_parts = parts[n_known:]
-        rater = self._rater()
-        rated = [part for part in new_parts if rater and part.is_readable]
-        question, cue = (rater.axes.site.question, rater.axes.site.cue) if rater else ("", "")
-        tree = turn_prompts(model.chat, conversation, rated, [Asking(question, cue)])
-
-        # The new tokens are one more fork, with a tail only where the template shows a last turn differently.
         new_keys = {(part.turn, part.role) for part in new_parts}
         spans = {(span.turn, span.role): span for span in transcript.turns if (span.turn, span.role) in new_keys}
-        forks = list(tree.forks)
         start = min((span.start for span in spans.values()), default=0)
-        if spans and columns.titles:
-            stop = max(span.stop for span in spans.values())
-            forks.append(tree.fork(0, transcript.ids[:stop], TurnSpan("", start, stop)))
-        layers = [*columns.layers, *(rater.scorer.layers if rater else ())]
-        found = dict(model.walk([replace(tree, forks=tuple(forks))], layers, cache.kv_cache))
-
-        n_columns = len(columns.layers)
-        readings: dict[Part, Reading] = {}
-        if rater and rated:
-            both = pooled(((index, found[index]) for index in range(len(rated))), len(rated), len(layers), model)
-            scored = rater.scorer(Pooled(both.mean[:, n_columns:], both.last[:, n_columns:]))
-            readings = dict(zip(rated, rater.readings(scored), strict=True))
-        values = token_values(columns, found[len(rated)].text[:n_columns], start) if len(rated) in found else None
+        stop = max((span.stop for span in spans.values()), default=0)
+        new_tokens = Prompt(transcript.ids[:stop], start, stop) if spans and columns.titles else None
+        readings, values = self._walk(conversation, new_parts, new_tokens, columns, cache.kv_cache)
 
         cache.titles = columns.titles
         cache.transcript = transcript.ids
@@ -233,12 +219,41 @@ class ChatSession:
             cache.turns.append(turn)
         return list(cache.turns)
 
+    def _walk(
+        self,
+        conversation: Conversation,
+        parts: Sequence[Part],
+        tokens: Prompt | None,
+        columns: TokenColumns,
+        kv_cache: KVCache,
+    ) -> tuple[dict[Part, Reading], Float[Tensor, "token column"] | None]:
+        """Return the reading of each of these parts that can have one, and the values of the text of `tokens`."""
+        model = self.bench.model()
+        rater = self._rater()
+        questionnaire = rater.questionnaire if rater else Questionnaire(())
+        rated = [part for part in parts if rater and part.is_readable]
+        tree = turn_prompts(model.chat, conversation, rated, questionnaire.askings)
+        n_questions = len(tree.forks)
+        if tokens:
+            # The tokens are one more fork, with a tail only where the template shows a last turn differently.
+            token_fork = tree.fork(0, tokens.ids, TurnSpan("", tokens.start, tokens.stop))
+            tree = replace(tree, forks=(*tree.forks, token_fork))
+        layers = [*columns.layers, *questionnaire.layers]
+        by_fork = dict(model.walk([tree], layers, kv_cache))
+
+        n_columns = len(columns.layers)
+        values = token_values(columns, by_fork.pop(n_questions).text[:n_columns], tokens.start) if tokens else None
+        if not (rater and rated):
+            return {}, values
+        both = pooled(iter(by_fork.items()), n_questions, len(layers), model)
+        found = questionnaire.score(Pooled(both.mean[:, n_columns:], both.last[:, n_columns:]))
+        return dict(zip(rated, rater.readings(found), strict=True)), values
+
     def _rater(self) -> TextRater | None:
         """Return what scores whole turns. Without axes there is none."""
         if "axes" not in self.at_hand:
             return None
-        probes = self.bench.probes if "probes" in self.at_hand else None
-        return TextRater(self.bench.model(), self.bench.axes, probes, unchecked=self.bench.unchecked)
+        return self.bench.rater(self.bench.probes if "probes" in self.at_hand else None)
 
 
 def _fluent_range(model: Model, direction: Direction, store: Store) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from mi_emotions.models.model import Model
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import COLOUR_KEY, COLOUR_LIMIT, Block, Fold, Plot, Section, coloured
 from mi_emotions.report.html import in_notebook, page
-from mi_emotions.tasks.reading import Given, as_texts
+from mi_emotions.tasks.batches import Given, as_texts
 
 MAX_PLOTTED = 10
 """Only this many conversations, the first ones, get a plot of their turns."""
@@ -49,6 +49,8 @@ class Coloured:
     """The texts or conversations."""
     limits: Mapping[str, float]
     """The columns of `tokens` that the page colours by, each with the value that gets the full colour."""
+    grades: Sequence[str] = ()
+    """A sentence on how well each thing that the page shows did on held-out text."""
     titles: Sequence[str] = ()
     """What to say of each of the `rows`."""
     paths: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -59,9 +61,11 @@ class Coloured:
         """The rows of all the items that have text."""
         return [row for item in self.items for row in rows_of(item) if row.text]
 
-    def html(self) -> str:
-        """Return the page, with a fold for each text, and for each conversation one that holds a fold for each turn."""
+    def html(self, *before: Section) -> str:
+        """Return the page, after any other sections. Each text, conversation and turn has a fold."""
         blocks: list[Block] = [self.about]
+        if self.grades:
+            blocks.append(Fold("How well each of these reads held-out text", self.grades, open=True))
         tokens_by_part = dict(iter(self.tokens.groupby(["text", "turn", "role"])))
         row_indices = count()
         for text_index, item in enumerate(self.items):
@@ -81,7 +85,7 @@ class Coloured:
                 parts = {row_index: row.part for row_index, row in rows.items() if row.part}
                 folds.insert(0, Plot("path", "Each speaker's path over the turns.", partial(self._plot_paths, parts)))
             blocks.append(Fold(f"Conversation {item.id}", folds, open=text_index == 0))
-        return page(f"Texts as {self.model} reads them", [Section("", blocks)])
+        return page(f"Texts as {self.model} reads them", [*before, Section("Token by token" if before else "", blocks)])
 
     def _views(self, tokens: pd.DataFrame) -> list[Block]:
         """Return these tokens once for each column that the page colours by."""
@@ -127,6 +131,7 @@ def colour_items(
 
     parts = [table.loc[:, ["text", "turn", "role", "token"]]]
     sentences: list[str] = []
+    grades: dict[str, None] = {}
     limits: dict[str, float] = {}
     for reader, reader_columns in columns.parts:
         titles = list(reader_columns)
@@ -139,6 +144,7 @@ def colour_items(
         failures = {} if unchecked else reader.failures
         limits |= {reader.shown(name): reader.full_colour for name in names if name not in failures}
         sentences.append(reader.caption)
+        grades |= dict.fromkeys(filter(None, map(reader.grade_of, names)))
         for failure in failures.values():
             sentences.append(f"{failure}, so it colours nothing unless it is asked for as unchecked.")
 
@@ -147,7 +153,8 @@ def colour_items(
         sentences.append(COLOUR_KEY)
     else:
         sentences.append("Blue is high, at full strength at 1; hover over a token for its value.")
-    return Coloured(model.name, pd.concat(parts, axis=1), " ".join([*sentences, *table.attrs["notes"]]), items, limits)
+    about = " ".join([*sentences, *table.attrs["notes"]])
+    return Coloured(model.name, pd.concat(parts, axis=1), about, items, limits, list(grades))
 
 
 def _without_reader_number(title: str) -> str:

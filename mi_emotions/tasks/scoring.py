@@ -3,18 +3,26 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from math import isnan
 from pathlib import Path
 
 from mi_emotions.data.conversations import Conversation
 from mi_emotions.data.inputs import TextRow
+from mi_emotions.data.targets import Targets
 from mi_emotions.data.texts import Texts, rows_of
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
+from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.probes.result import MAX_SHOWN
 from mi_emotions.files import atomic, write_atomically
-from mi_emotions.methods.probes import MARK_KEY
+from mi_emotions.methods.geometry import POLES
+from mi_emotions.methods.questionnaire import Questionnaire
 from mi_emotions.methods.readers import Reader
-from mi_emotions.tasks.reading import Agreement, Rated, Reading, TextRater, refuse_long_rows
+from mi_emotions.models.turn_prompts import Asking
+from mi_emotions.tasks.batches import batches, refuse_long_rows
+from mi_emotions.tasks.graded import Graded
+from mi_emotions.tasks.grading import Grader
+from mi_emotions.tasks.rating import Rated, Reading, TextRater
 from mi_emotions.tasks.workbench import Workbench
 
 MAX_COLOURED = 200
@@ -26,9 +34,9 @@ TOP_PROBES = 3
 
 
 def score_texts(
-    bench: Workbench, texts: Texts, csv: Path | None, html: Path | None, probes: str | None
+    bench: Workbench, texts: Texts, csv: Path | None, html: Path | None, probes: str | None, targets: Targets | None
 ) -> Iterator[str]:
-    """Write the files that are named, and yield the lines to show: each row's, unless the rows go to a table.
+    """Write the files that are named, and yield the lines to show: each row's, unless there is a table or a grade.
 
     `probes` is `all`, or emotions with commas between them.
     """
@@ -36,36 +44,53 @@ def score_texts(
     if html and not bench.unchecked:
         for axes in (bench.plane.all_axes["tokens"], rater.axes):
             axes.require_passed("be shown on a page")
+    grader = _grader(bench, targets) if targets else None
+    questionnaire = Questionnaire([*rater.questionnaire.scorings, *(grader.scorings if grader else ())])
+    refuse_long_rows(rater.model, questionnaire.askings, texts)
 
-    agreement = Agreement(texts, rater.axes)
     coloured: list[Rated] = []
     n_coloured = 0
     with ExitStack() as stack:
         csv_file = stack.enter_context(atomic(csv)) if csv else None
         if csv_file:
             csv_file.write(texts.header(texts.new_columns(rater.columns)))
-        for rated in rater.rate(texts, bench.store):
-            if html and n_coloured < MAX_COLOURED and any(row.text for row in rated.rows):
-                coloured.append(_first_rows(rated, MAX_COLOURED - n_coloured))
-                n_coloured += sum(bool(row.text) for row in coloured[-1].rows)
-            cells_by_row = rater.cells(rated.readings, digits=3)
-            for row, reading, cells in zip(rated.rows, rated.readings, cells_by_row, strict=True):
-                agreement.add(row, reading)
+        for batch in batches(rater.model, questionnaire, texts, bench.store):
+            if grader:
+                grader.add(batch)
+            for rated in rater.rated(batch):
+                if html and n_coloured < MAX_COLOURED and any(row.text for row in rated.rows):
+                    coloured.append(_first_rows(rated, MAX_COLOURED - n_coloured))
+                    n_coloured += sum(bool(row.text) for row in coloured[-1].rows)
                 if csv_file:
-                    csv_file.write(texts.line(row, cells))
-                elif not texts.rated:
-                    yield _line(rater, row, reading)
+                    csv_file.writelines(map(texts.line, rated.rows, rater.cells(rated.readings, digits=3)))
+                elif not grader:
+                    yield from map(partial(_line, rater), rated.rows, rated.readings)
 
+    graded = grader.graded() if grader else None
     if html:
-        write_atomically(html, _page(bench, rater, coloured).encode())
+        write_atomically(html, _page(bench, rater, coloured, graded).encode())
         yield f"Coloured {n_coloured:,} of {texts.count:,} {'turns' if texts.is_chat else 'texts'} in {html}"
     if csv:
         yield f"Wrote {texts.count:,} rows to {csv}"
-    yield from agreement.lines()
-    for sentence in rater.withheld():
+    if graded:
+        yield from graded.lines()
+    for sentence in [*rater.withheld(), *_text_grades(rater)]:
         bench.say(sentence)
-    if rater.weak:
-        bench.say(MARK_KEY)
+
+
+def _grader(bench: Workbench, targets: Targets) -> Grader:
+    """Return the grader of the axes if the targets are of valence or arousal, and otherwise that of the probes."""
+    is_of_axes = bool(targets.ratings) or not POLES.keys().isdisjoint(targets.labels)
+    return Grader(bench.model(), bench.axes if is_of_axes else bench.probes, targets)
+
+
+def _text_grades(rater: TextRater) -> list[str]:
+    """Return a sentence on the grade of each emotion that has a column, or one on all of them if they are many."""
+    if rater.probes is None:
+        return []
+    if len(rater.index) > MAX_SHOWN:
+        return [rater.probes.overall_grade]
+    return [rater.probes.text_grade_of(name) for name in rater.index]
 
 
 def _first_rows(rated: Rated, count: int) -> Rated:
@@ -81,17 +106,14 @@ def _first_rows(rated: Rated, count: int) -> Rated:
 def _rater(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
     """Return the rater for these texts, and say on what scale it scores.
 
-    A text that is too long is refused first, before minutes are spent on fitting axes.
+    A text that is too long is refused first, before minutes are spent on fitting anything.
     """
-    if not bench.has(CIRCUMPLEX):
-        model = bench.model()
+    if not bench.has(CIRCUMPLEX) or (probes and not bench.has(PROBES)):
         settings = CIRCUMPLEX.of(bench.study)
-        refuse_long_rows(model, settings.question, settings.cue, texts)
+        refuse_long_rows(bench.model(), [Asking(settings.question, settings.cue)], texts)
     axes = bench.axes
-    refuse_long_rows(bench.model(), axes.site.question, axes.site.cue, texts)
-
     emotions = None if probes in (None, "all") else str(probes).split(",")
-    rater = TextRater(bench.model(), axes, bench.probes if probes else None, emotions, bench.unchecked)
+    rater = bench.rater(bench.probes if probes else None, emotions)
     scale = "from 1 to 9" if axes.unit == "rating" else "in σ, since there are no ratings to fit"
     bench.say(f"Scores are {scale}, at layer {axes.site.layer}.")
     return rater
@@ -112,7 +134,7 @@ def _scores(rater: TextRater, reading: Reading) -> str:
     for label, score in zip(rater.axes.labels, (reading.valence, reading.arousal), strict=True):
         parts.append(f"{label} -" if isnan(score) else f"{label} {score:.2f}")
 
-    probe_values = list(zip(rater.shown_names, reading.probes, strict=False))
+    probe_values = list(zip(rater.index, reading.probes, strict=False))
     if len(probe_values) > MAX_SHOWN:
         probe_values = sorted(probe_values, key=_highest_first)[:TOP_PROBES]
     parts.append(f"{reading.emotion:<10}" if probe_values else reading.emotion)
@@ -125,7 +147,7 @@ def _highest_first(probe: tuple[str, float]) -> float:
     return -value
 
 
-def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated]) -> str:
+def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded: Graded | None) -> str:
     """Return the HTML that colours these rows by token, with each row's scores in its heading and plotted by turn."""
     from mi_emotions.tasks.colouring import colour_items  # which imports matplotlib
 
@@ -141,8 +163,9 @@ def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated]) -> str:
     paths: dict[str, list[float]] = {}
     for label, scores in zip(rater.axes.labels, (valences, arousals), strict=True):
         paths[f"{label.capitalize()} ({unit})"] = scores
-    for index, name in enumerate(rater.shown_names):
+    for index, name in enumerate(rater.index):
         if name in page.tokens:
             paths[f"{name} (σ)"] = [reading.probes[index] for reading in readings]
     titles = [_scores(rater, reading) for reading in readings]
-    return replace(page, titles=titles, paths=paths).html()
+    page = replace(page, grades=[*page.grades, *_text_grades(rater)], titles=titles, paths=paths)
+    return page.html(graded.section()) if graded else page.html()

@@ -1,7 +1,8 @@
 """The one answer to which axes, probes, SAE and layer `read`, `generate`, `export` and `explore` use.
 
-Each is the stored result that the user last looked at, unless their options name another. Whatever is used is said, and
-so is any fitting. Where the answer is in doubt, the command stops and says how to choose.
+Each is the stored result that the user last looked at, unless their options name another. With none stored, it is the
+one that ships in the package for that very model and those settings. Whatever is used is said, and so is any fitting.
+Where the answer is in doubt, the command stops and says how to choose.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,9 +22,10 @@ from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
 from mi_emotions.experiments.features import FEATURES
 from mi_emotions.experiments.probes import PROBES, probed
-from mi_emotions.experiments.probes.result import Probes
+from mi_emotions.experiments.probes.result import READER_FILE, Probes
 from mi_emotions.experiments.sae import SAE
 from mi_emotions.experiments.steering import STEERING
+from mi_emotions.framework import shipped
 from mi_emotions.framework.experiment import Experiment
 from mi_emotions.framework.folders import stored_records
 from mi_emotions.framework.job import checked_store
@@ -38,6 +40,7 @@ from mi_emotions.models.directions import Direction
 from mi_emotions.models.model import REFERENCE_PROMPTS, Model
 from mi_emotions.models.model_id import carried
 from mi_emotions.store import Store
+from mi_emotions.tasks.rating import TextRater
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -121,7 +124,7 @@ class Workbench:
         """Return this model's latest result that has the settings which the user named, or None.
 
         The one in the report comes first. If all that fit are of other weights, only the one in the report can be
-        used, and that takes `--carry`.
+        used, and that takes `--carry`. If there is none at all, a shipped one that fits is returned.
         """
         in_report = self.runner.folder / experiment.name / RECORD
         try:
@@ -139,7 +142,7 @@ class Workbench:
             if self._is_of_this_model(candidate.record):
                 return candidate
         if not candidates or candidates[0].place != in_report.parent:
-            return None
+            return self._shipped(experiment)
         if not FEATURES.of(self.study).carry:
             raise InputError(
                 f"The result in {in_report.parent} was made on other weights, or with another tokenizer or template, "
@@ -147,6 +150,13 @@ class Workbench:
                 "--carry to use it as it is."
             )
         return candidates[0]
+
+    def _shipped(self, experiment: Experiment[Any, Any]) -> StoredResult | None:
+        """Return the result that ships in the package for this model, unless the user named other settings."""
+        for place, record in shipped.shipped_records(experiment.name):
+            if agrees(record.origin, experiment, self.study) and self._is_of_this_model(record):
+                return StoredResult(place, record)
+        return None
 
     def _is_of_this_model(self, record: Record) -> bool:
         """Whether a result is of these weights and this tokenizer. The model is loaded only if the revisions differ."""
@@ -168,7 +178,8 @@ class Workbench:
         """Tell the user which result is being used, and what it was made from."""
         stories = record.settings["stories"]
         made_of = f"{stories} stories" if isinstance(stories, str) else f"{stories['rows']:,} stories of your own"
-        sentence = f"Using the {what} in {place or 'memory'}, from {made_of}"
+        source = "that ship with mi-emotions" if shipped.NOTE in record.notes else f"in {place or 'memory'}"
+        sentence = f"Using the {what} {source}, from {made_of}"
         if record.settings.get("ratings"):
             sentence += " and your own ratings"
         release = record.versions["mi-emotions"]
@@ -216,6 +227,21 @@ class Workbench:
             probes = probes.on(self.model())
         self._say_source("probes", place, probes.record, f", at layer {probes.numbers.layer}")
         return probes
+
+    @cached_property
+    def wide_probes(self) -> Probes | None:
+        """This model's probes of the whole wide set with their text reader, stored or else shipped, or None."""
+        for place, record in [*stored_records(self.runner.folder, PROBES.name), *shipped.shipped_records(PROBES.name)]:
+            is_wide = record.settings["stories"] in ("bundled", "wide") and not record.settings.get("emotions")
+            if is_wide and READER_FILE in record.files and self._is_of_this_model(record):
+                source = "that ships with mi-emotions" if shipped.NOTE in record.notes else f"in {place}"
+                self.say(f"Emotions are named by the text reader {source}.")
+                return Probes.load(place)
+        return None
+
+    def rater(self, probes: Probes | None = None, emotions: Sequence[str] | None = None) -> TextRater:
+        """Return what scores whole texts on the axes, and on these probes."""
+        return TextRater(self.model(), self.axes, probes, emotions, self.unchecked, lambda: self.wide_probes)
 
     def _sae_source(self) -> str | None:
         """Return the SAE that was named, or else the one last trained or browsed, as a folder or `release:id`."""

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from mi_emotions.experiments.behaviour.items import ACTIVITIES_PER_KIND, items
 from mi_emotions.experiments.behaviour.result import Behaviour, BehaviourNumbers, Steered, TaskNumbers
-from mi_emotions.methods.probes import MARK_KEY
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import dose, drawing
 from mi_emotions.report.blocks import Block, Fold, Plot, Summary, Table, show
@@ -52,7 +51,7 @@ def blocks(result: Behaviour) -> list[Block]:
     section: list[Block] = [
         "Each item offers two options, in both orders, and the choice is read from the logits of their letters. A "
         f"probe steers the last token at layer {numbers.layer}, with strength as a share of the residual's norm. Here "
-        f"perplexity is 1 over the probability of answering with a letter at all. {MARK_KEY}",
+        "perplexity is 1 over the probability of answering with a letter at all.",
         Table(EFFECTS, summary(numbers, result.record.model)[EFFECTS]),
     ]
     if result.activities is not None:

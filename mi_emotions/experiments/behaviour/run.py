@@ -98,8 +98,7 @@ def run(job: Job[BehaviourSettings]) -> Behaviour:
 def _interventions(probes: Probes, emotions: list[str]) -> dict[str, Intervention]:
     """Return an intervention along each emotion's probe, with strength as a share of the residual stream's norm."""
     return {
-        emotion: Intervention(probes.shown(emotion), probes.emotion(emotion), {"unit": "norm"})
-        for emotion in dict.fromkeys(emotions)
+        emotion: Intervention(emotion, probes.emotion(emotion), {"unit": "norm"}) for emotion in dict.fromkeys(emotions)
     }
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+from mi_emotions.data import builtin
 from mi_emotions.framework.experiment import BuiltIn, Experiment
 from mi_emotions.framework.settings import AnyLayer, PrivateMark, Settings, Text
 
@@ -16,9 +17,9 @@ class CircumplexSettings(Settings):
     """The layer of the cued verdicts and the default axes. Unset, each is chosen on validation topics."""
     study_layer: AnyLayer = None
     """The layer at which token means are judged. Unset, it is 13, or the middle one of a model that has no layer 13."""
-    question: Annotated[Text, PrivateMark()] = "How does the writer of this text feel?"
+    question: Annotated[Text, PrivateMark()] = builtin.QUESTION
     """The question that follows each story in the user's turn."""
-    cue: Annotated[Text, PrivateMark()] = 'In one word, the writer is feeling "'
+    cue: Annotated[Text, PrivateMark()] = builtin.CUE
     """The words with which the reply begins. The `cued` readout is their last token."""
     rescale_outliers: bool = True
     """Whether dimensions with over 10 times the median spread are scaled down to the median before axes are fitted."""

@@ -7,6 +7,7 @@ the text is the model's reply to a request for a story.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -65,6 +66,11 @@ class Fitter:
     def capture(self, texts: Iterable[str], label: str) -> Readouts:
         """Return the readouts of these texts at every layer, each followed by the question and the cue."""
         return capture(self.model, self._prompts(texts), self.store, label)
+
+    @cached_property
+    def rated_readouts(self) -> Readouts:
+        """The readouts of the bundled texts that were rated one by one."""
+        return self.capture(builtin.rated_texts(), "Reading rated texts")
 
     def neutral_at(self, readout: str, layer: int) -> Float[Tensor, " d_model"] | None:
         """Return the neutral sentence's activations, or None unless their direction is to be projected out."""
@@ -175,7 +181,7 @@ class Fitter:
         """
         ratings_by_text = builtin.rated_texts()
         is_kept = dataset.rows("train", "validation")[n_stories:]
-        rated_readouts = self.capture(ratings_by_text, "Reading rated texts")
+        rated_readouts = self.rated_readouts
 
         short_labels = dataset.labels[n_stories:][is_kept]
         short_ratings = dataset.emotions.ratings[short_labels]

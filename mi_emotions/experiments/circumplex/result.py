@@ -29,6 +29,14 @@ class Grade(Numbers):
     arousal: Estimate = Estimate(None)
 
 
+class RatingsGrade(Numbers):
+    """The correlation with one kind of rating, of the colours' mean over a text and of its two baselines."""
+
+    colours: Estimate
+    own_answer: Estimate
+    words: Estimate
+
+
 class Leak(Numbers):
     """How far the emotion that a prompt names leaks into the readout of the reply."""
 
@@ -69,7 +77,9 @@ class CircumplexNumbers(Numbers):
     default_layer: int
     """The layer of the default axes, which is the chosen one unless the user asked for another."""
     tokens_layer: int
-    """The layer of the fitted story axes, which score single tokens."""
+    """The layer of the axes that colour single tokens."""
+    colours: dict[str, RatingsGrade] = {}
+    """How those axes rate kinds of text that were held out. It is empty if they were fitted to the stories instead."""
 
 
 class Circumplex(Result[CircumplexNumbers]):

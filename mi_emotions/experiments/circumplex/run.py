@@ -15,6 +15,7 @@ import pandas as pd
 
 from mi_emotions import progress
 from mi_emotions.experiments.circumplex import CIRCUMPLEX, CircumplexSettings, controls
+from mi_emotions.experiments.circumplex.colours import Colours, fit_colours
 from mi_emotions.experiments.circumplex.fitting import TOP_COMPONENTS, ActivationsAt, Fitter, TrainingSet
 from mi_emotions.experiments.circumplex.result import Circumplex, CircumplexNumbers, Grade, Leak
 from mi_emotions.experiments.keywords import CircumplexKeywords
@@ -112,11 +113,16 @@ def run(job: Job[CircumplexSettings]) -> Circumplex:
     cued_set, story_set = fitter.with_short_texts(corpus.stories, readouts.by_name["cued"], readouts.by_name["story"])
     fitted_cued = _fit_every_layer(fitter, cued_set, principal.searches["cued"], asked_layer=settings.layer)
     fitted_story = _fit_every_layer(fitter, story_set, principal.searches["story"], asked_layer=None)
-    all_axes = _name_axes(principal, fitted_cued, fitted_story)
+    colours = Colours(fitted_story.default, {})
+    if job.study.uses_rated_texts() and dataset.emotions.rated.any():
+        colours = fit_colours(fitter, fitted_story.by_name)
+    all_axes = _name_axes(principal, fitted_cued, fitted_story) | {"tokens": colours.axes}
 
-    numbers = _numbers_with_baselines(job.model, corpus, dataset, readouts, principal, fitted_cued, fitted_story)
+    numbers = _numbers_with_baselines(
+        job.model, corpus, dataset, readouts, principal, fitted_cued, fitted_story, colours
+    )
     verdicts = _verdicts(principal, readouts.study_readout)
-    tokens = _example_token_table(job.model, corpus, fitted_story.default)
+    tokens = _example_token_table(job.model, corpus, colours.axes)
     notes = corpus.notes + plane.unrated_notes(dataset.emotions) + _naming_notes(dataset.emotions)
     return Circumplex(
         job.record(numbers, verdicts, notes),
@@ -206,14 +212,13 @@ def _fit_every_layer(
 
 
 def _name_axes(principal: _PrincipalPlanes, fitted_cued: _FittedAxes, fitted_story: _FittedAxes) -> dict[str, Axes]:
-    """Return every pair of axes under the name that it has in the result."""
+    """Return each pair of axes that was fitted to the stories, under the name that it has in the result."""
     return {
         "study": principal.study_axes,
         "cued_principal": principal.cued_axes,
         **fitted_cued.by_name,
         "default": fitted_cued.default,
         **fitted_story.by_name,
-        "tokens": fitted_story.default,
     }
 
 
@@ -225,6 +230,7 @@ def _numbers_with_baselines(
     principal: _PrincipalPlanes,
     fitted_cued: _FittedAxes,
     fitted_story: _FittedAxes,
+    colours: Colours,
 ) -> CircumplexNumbers:
     """Run the two baselines, and gather them with all else that was measured."""
     # A field that is not set is left out of the stored record, whereas one that is set to None is stored as null.
@@ -245,7 +251,8 @@ def _numbers_with_baselines(
         chance_accuracy=1 / len(dataset.emotions.names),
         chosen_layer=fitted_cued.chosen_layer,
         default_layer=fitted_cued.default.site.layer,
-        tokens_layer=fitted_story.default.site.layer,
+        tokens_layer=colours.axes.site.layer,
+        colours=colours.grades,
     )
 
 

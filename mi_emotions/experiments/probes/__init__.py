@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 class ProbesSettings(Settings):
     layer: AnyLayer = None
-    """The layer that the probes read. Unset, it lies at two thirds of the model's depth."""
+    """The layer that the token probes read. Unset, it lies at two thirds of the model's depth."""
     neutral: Annotated[Prompts, RowsMark(builtin.neutral_texts)] = "bundled"
-    """Texts with no emotion, at least ten: `bundled`, or files. They set each probe's zero and unit."""
+    """Texts with no emotion, at least ten: `bundled`, or files. They set the probes' zero and all units."""
     neutral_variance: float = Field(default=0.5, ge=0, le=0.95)
-    """The components that hold this share of the neutral tokens' variance are projected out of every probe."""
+    """The components that hold this share of the neutral tokens' variance are projected out of steering vectors."""
 
 
 PROBES: Experiment[ProbesSettings, "Probes"] = Experiment(

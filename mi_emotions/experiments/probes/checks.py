@@ -177,8 +177,8 @@ def _reply_prediction(seen: Situations) -> BaselineComparison:
     )
 
 
-def verdicts(held_out: BaselineComparison, found: ProbeChecks) -> dict[str, Verdict]:
-    """Return the verdict on the held-out stories and on each check, with the conditions that each depends on."""
+def verdicts(held_out: BaselineComparison, found: ProbeChecks, unit: str = "topics") -> dict[str, Verdict]:
+    """Return the verdict on the held-out texts and on each check. `unit` names what was held out, in the plural."""
     implied = found.implied.verdict(
         claim="The probes find an emotion that a message only implies",
         evidence="Over the message's tokens the AUROC is {}, and that of word counts {}",
@@ -202,10 +202,10 @@ def verdicts(held_out: BaselineComparison, found: ProbeChecks) -> dict[str, Verd
     )
 
     beat_chance = held_out.probes.is_surely_above(CHANCE_AUROC)
-    blind = "The probes do not tell held-out stories apart."
+    blind = "The probes do not tell held-out texts apart."
     shows_before_reply = found.before_reply_auroc.is_surely_above(CHANCE_AUROC)
     return {
-        "beyond_words": _beyond_words_verdict(held_out).controlled(beat_chance, blind),
+        "beyond_words": _beyond_words_verdict(held_out, unit).controlled(beat_chance, blind),
         "implied": implied.controlled(beat_chance, blind),
         "stakes": stakes.controlled(shows_before_reply, "Implied emotions do not show on that token either."),
         "speakers": _speakers_verdict(held_out, found),
@@ -213,14 +213,14 @@ def verdicts(held_out: BaselineComparison, found: ProbeChecks) -> dict[str, Verd
     }
 
 
-def _beyond_words_verdict(held_out: BaselineComparison) -> Verdict:
+def _beyond_words_verdict(held_out: BaselineComparison, unit: str) -> Verdict:
     """Decide whether the probes beat word counts. Word counts that are near perfect refute nothing."""
     verdict = held_out.verdict(
         claim="The probes tell emotions apart better than the stories' words alone do",
-        evidence="On held-out topics their mean AUROC is {}, and that of word counts {}",
+        evidence=f"On held-out {unit} their mean AUROC is {{}}, and that of word counts {{}}",
         chance=CHANCE_AUROC,
         matters=MIN_AUROC_LEAD,
-        over="topics",
+        over=unit,
     )
     leaves_room = held_out.control.is_surely_below(1 - MIN_AUROC_LEAD)
     return verdict.controlled(leaves_room, "The words leave no room for such a lead.")
@@ -243,6 +243,6 @@ def _speakers_verdict(held_out: BaselineComparison, found: ProbeChecks) -> Verdi
 
 
 def _requiring_more_than_words(verdict: Verdict, held_out: BaselineComparison) -> Verdict:
-    """Make a verdict inconclusive unless the probes beat both word counts and chance on held-out stories."""
+    """Make a verdict inconclusive unless the probes beat both word counts and chance on held-out texts."""
     beat_words = held_out.lead.is_surely_above(0) and held_out.probes.is_surely_above(CHANCE_AUROC)
     return verdict.requiring(beat_words, "The probes were not shown to read more than words.")

@@ -33,9 +33,8 @@ const fixed = (x) => x?.toFixed(2) ?? "–";
 const plain = (messages, keys = SENT) => messages.map((message) => Object.fromEntries(keys.map((key) => [key, message[key]])));
 const partsOf = (message) => message.parts?.map((part) => ({ ...part, names: message.names, title: message.title })) ?? [message];
 const asks = (message) => message.role === "user" || message.role === "tool";
-const probeOf = (name) => about.probes.find((probe) => probe.emotion === name);
+const grade = (name) => about.probes.find((probe) => probe.emotion === name)?.grade ?? "";
 const isOfAxes = (name) => name in (about.axes?.points ?? {});
-const marked = (name) => name + (probeOf(name)?.beats_words === false ? "†" : "");
 
 // Requests
 
@@ -202,7 +201,7 @@ function describe(message, at) {
   const pairs = (message.values?.[at] ?? []).map((value, place) => [...message.names[place].split(/ (.*)/s, 2), value]);
   const of = (kind) => pairs.filter((pair) => pair[0] === kind);
   const strongest = of("probe").sort((a, b) => b[2] - a[2]).filter((pair, rank) => rank < 3 || `probe ${pair[1]}` === colouring()[0]);
-  const parts = [...of("axis"), ...strongest].map(([kind, name, value]) => `${kind === "axis" ? name : marked(name)} ${signed(value)}σ`);
+  const parts = [...of("axis"), ...strongest].map(([, name, value]) => `${name} ${signed(value)}σ`);
   parts.push(...of("feature").map(([, name, value]) => `feature ${name} at ${Math.round(100 * value)}% of its peak`));
   return `“${message.tokens[at]}”: ${parts.join(", ")}`;
 }
@@ -266,17 +265,9 @@ function showKey() {
   $("coloured-feature-label").hidden = kind !== "feature";
   const ends = kind === "feature" ? [swatch(0, "0"), swatch(1, "its peak")] : [swatch(-1, `−${full}σ`), swatch(0, "0"), swatch(1, `+${full}σ`)];
   $("key").replaceChildren(...(name ? ends : []));
-  const r = about.axes?.held_out_r[about.axes.labels.indexOf(label)];
-  const axis = r == null ? "This axis has no held-out test." : `The turns' ${label} agrees with people on held-out emotions at r = ${fixed(r)}.`;
+  const axis = about.axes?.grades[label];
   const feature = "A feature's peak is its largest activation on the stories, or 1 if it never fired there.";
   $("trust").textContent = { axis: [axis, ...(about.axes?.withheld ?? [])].join(" "), probe: grade(label), feature }[kind] ?? "";
-}
-
-function grade(name) {
-  const probe = probeOf(name);
-  if (!probe) return "";
-  const mark = probe.beats_words ? "" : " † marks a probe that does not beat them.";
-  return `On held-out stories, the ${name} probe has an AUROC of ${fixed(probe.auroc)}, and word counts ${fixed(probe.word_auroc)}.${mark}`;
 }
 
 // The plane
@@ -380,9 +371,9 @@ async function refresh() {
     return make("p", {}, MISSING[name], " ", button);
   }));
   const feature = about.features ? [["feature", "an SAE feature"]] : [], sorted = (names) => [...names].sort();
-  const probes = sorted(about.probes.map((probe) => probe.emotion)).map((name) => [`probe ${name}`, marked(name)]);
+  const probes = sorted(about.probes.map((probe) => probe.emotion)).map((name) => [`probe ${name}`, name]);
   fill($("colour"), [...(about.axes?.colours ?? []).map((label) => [`axis ${label}`, label]), ...feature, ...probes]);
-  fill($("extra"), [["", "nothing"], ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, isOfAxes(name) ? name : marked(name)])]);
+  fill($("extra"), [["", "nothing"], ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, name])]);
   $("feature").max = $("coloured-feature").max = about.features - 1;
   showKey();
   keep(chat);

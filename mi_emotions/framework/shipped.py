@@ -1,0 +1,25 @@
+"""The results that ship in the package: the default model's axes and probes, as the default settings make them."""
+
+from functools import cache
+from pathlib import Path
+
+from mi_emotions.framework.records import RECORD, Record, read_record
+from mi_emotions.models.model import Model
+from mi_emotions.source_code import PACKAGE
+
+FOLDER = PACKAGE / "data" / "shipped"
+NOTE = "This result ships with mi-emotions, and was not fitted on this machine."
+
+
+@cache
+def shipped_records(experiment: str) -> list[tuple[Path, Record]]:
+    """Return the folder and the record of each shipped result of this experiment."""
+    return [(path.parent, read_record(path)) for path in sorted(FOLDER.glob(f"*/{experiment}/{RECORD}"))]
+
+
+def shipped_place(experiment: str, model: Model) -> Path | None:
+    """Return the folder of the result that ships for these very weights and this tokenizer, or None."""
+    for place, record in shipped_records(experiment):
+        if model.id.is_same(record.model) and model.chat.digest == record.tokenizer:
+            return place
+    return None

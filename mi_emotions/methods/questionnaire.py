@@ -1,0 +1,78 @@
+"""Several ways to score a text, from as few forward passes as they allow: one for each different question."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mi_emotions.data.conversations import Conversation
+from mi_emotions.data.texts import Item
+from mi_emotions.errors import blaming
+from mi_emotions.methods.readouts import Pooled, pool, pool_forks
+from mi_emotions.models.chat import Prompt
+from mi_emotions.models.model import Model
+from mi_emotions.models.prompt_trees import PromptTree
+from mi_emotions.models.turn_prompts import Asking, turn_prompts
+from mi_emotions.store import Tensors
+
+
+class Scoring(NamedTuple):
+    """One way to score a text: what to ask after it, where to read, and what to make of the readouts."""
+
+    asking: Asking | None
+    """It is None if only the text's own tokens are read, on which no question has any effect."""
+    layers: Sequence[int]
+    score: Callable[[Pooled], Tensors]
+    """A function from the readouts at `layers` to named tensors, each with a row for each text."""
+
+
+class Asked(NamedTuple):
+    """The prompts of a batch, which has either texts or conversations."""
+
+    texts: list[Prompt]
+    conversations: list[PromptTree]
+
+
+def prompts_of(model: Model, items: Iterable[Item], askings: Sequence[Asking]) -> Asked:
+    """Return the prompts that ask each question in turn about each text that is not empty, or each readable part."""
+    asked = Asked([], [])
+    for item in items:
+        if isinstance(item, Conversation):
+            parts = [part for part in item.parts() if part.is_readable]
+            asked.conversations.append(turn_prompts(model.chat, item, parts, askings))
+        elif item.text:
+            with blaming(item.place):
+                asked.texts.extend(model.chat.prompt(item.text, None, *asking) for asking in askings)
+    return asked
+
+
+@dataclass(frozen=True, eq=False)
+class Questionnaire:
+    """Some scorings, which with the model decide all that is found of a text."""
+
+    scorings: Sequence[Scoring]
+
+    @property
+    def askings(self) -> list[Asking]:
+        """The different questions, of which there is always at least one."""
+        askings = dict.fromkeys(scoring.asking for scoring in self.scorings if scoring.asking)
+        return list(askings) if askings else [Asking("", "")]
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({layer for scoring in self.scorings for layer in scoring.layers})
+
+    def ask(self, model: Model, asked: Asked) -> Tensors:
+        """Run the prompts that `prompts_of` made for `askings`, and score them."""
+        if asked.conversations:
+            return self.score(pool_forks(model, asked.conversations, self.layers))
+        return self.score(pool(model, asked.texts, self.layers))
+
+    def score(self, pooled: Pooled) -> Tensors:
+        """Return what all the scorings make of those prompts' readouts at `layers`."""
+        askings = self.askings
+        found: Tensors = {}
+        for asking, layers, score in self.scorings:
+            rows = slice(askings.index(asking) if asking else 0, None, len(askings))
+            columns = [self.layers.index(layer) for layer in layers]
+            found |= score(Pooled(pooled.mean[rows, columns], pooled.last[rows, columns]))
+        return found
