@@ -11,9 +11,14 @@ from calibration.worlds import COSTLY, Draw, World
 from mi_emotions.data import builtin
 from mi_emotions.experiments.probes import checks
 from mi_emotions.methods.auroc import own_label_placements
-from mi_emotions.methods.probes import held_out_scores
+from mi_emotions.methods.folds import cross_validated
+from mi_emotions.methods.probes import mean_difference_scores
 
 EMOTIONS, TOPICS, MESSAGES, TEMPLATES = 18, 12, 3, 16
+
+
+def held_out_scores(x, labels, count, units):
+    return cross_validated(lambda seen: mean_difference_scores(x[seen], labels[seen], count, x[~seen]), units)
 
 
 def planted(

@@ -2,8 +2,8 @@
 
 A block stands between `<!-- name -->` and `<!-- end -->`. `<!-- output name -->` is what the code above it printed, and
 `<!-- file name -->` a file of `examples`. A figure within a sentence stands between `<!--record key.key format-->` and
-`<!---->`, where the record is a model's experiment, as in `360m/flip`, or a benchmark's file. Markdown would end the
-paragraph at such a mark if it began a line.
+`<!---->`, where the record is a model's experiment, as in `360m/flip` or `shipped/probes`, or a benchmark's file.
+Markdown would end the paragraph at such a mark if it began a line.
 """
 
 import json
@@ -16,6 +16,8 @@ from docs import keywords
 from mi_emotions.framework import comparison
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.settings import Settings
+from mi_emotions.framework.shipped import shipped_records
+from mi_emotions.methods.grades import READERS
 
 DOCS = Path(__file__).parent
 ROOT = DOCS.parent
@@ -29,6 +31,9 @@ FIGURE = re.compile(r"(?<=[^\n])(<!--([^\s>]+) ([^\s>]+) ([^\s>]+)-->).*?<!---->
 
 
 def recorded(name):
+    if name.startswith("shipped/"):
+        ((_, record),) = shipped_records(name.removeprefix("shipped/"))
+        return record.figures
     if "/" in name:
         return json.loads((RECORDED / f"smollm2-{name}" / "result.json").read_text("utf-8"))["figures"]
     return json.loads((RECORDED / f"{name}.json").read_text("utf-8"))
@@ -61,6 +66,18 @@ def people():
             for name, row in sorted(recorded("outside").items(), key=lambda item: (*MODELS, "judge").index(item[0]))
         ]
     )
+
+
+def readers():
+    grades = {"People's": recorded("outside")["smollm2-360m"]["envent"], "Ours": recorded("shipped/probes")["grades"]}
+    rows = []
+    for name in ("reader", "answer", "tokens", "words"):
+        row = {"Reader": READERS[name]}
+        for texts, by_reader in grades.items():
+            row[f"{texts}: accuracy"] = f"{me.Estimate(**by_reader[name]['accuracy']):.0%}"
+            row[f"{texts}: mean AUROC"] = f"{me.Estimate(**by_reader[name]['auroc']):.2f}"
+        rows.append(row)
+    return markdown(rows)
 
 
 def races(record):
@@ -130,6 +147,7 @@ def pages():
     }
     tables |= {"errors": markdown(verdict_rows(measured)), "coverage": markdown(coverage_rows(measured))}
     tables |= {"ways": ways(), "architectures": architectures(), "people": people(), "scale": scale()}
+    tables |= {"readers": readers()}
     tables |= {"peers": races("bench"), "commands": races("commands")}
     for file, language in (("negation.py", "python"), ("polite.toml", "toml")):
         tables[f"file {file}"] = f"```{language}\n{(ROOT / 'examples' / file).read_text()}```\n"

@@ -69,6 +69,12 @@ def test_word_counts_find_a_telling_word_but_not_a_writers_own():
         assert roc_auc_score(labels, scores[:, 0].round(6)) == pytest.approx(expected, abs=0.05)
 
 
+def test_word_counts_that_know_nothing_guess_the_commonest_label():
+    is_own = np.eye(2)[[0, 0, 0, 1] * 10]
+    scores = held_out_word_scores([f"word{at}" for at in range(40)], is_own, np.arange(40))
+    assert not scores.argmax(1).any()
+
+
 def test_a_grade_is_that_of_the_columns_that_read_gives(bench, graded):
     table = me.read(bench.model(), bench.axes, TEXTS, probes=bench.probes, emotions=["angry", "happy", "sad"])
     ours = TABLE["feeling"].str.lower().replace(NAMES)

@@ -14,11 +14,12 @@ from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 import mi_emotions as me
+from calibration.probes import held_out_scores
 from mi_emotions.data import builtin
 from mi_emotions.data.inputs import Story
 from mi_emotions.materials.stories import names_emotion
 from mi_emotions.methods.auroc import own_label_placements
-from mi_emotions.methods.probes import NeutralSpace, NeutralTokens, held_out_scores
+from mi_emotions.methods.probes import NeutralSpace, NeutralTokens
 
 
 def test_the_wide_set_keeps_its_promises():

@@ -14,15 +14,17 @@ from conftest import cli, short_stories
 from torch.testing import assert_close
 
 import mi_emotions as me
+from calibration.probes import held_out_scores
 from docs import ship
 from mi_emotions.data import builtin
 from mi_emotions.experiments.probes.fitting import ASKING
-from mi_emotions.framework import shipped
+from mi_emotions.framework import origins, shipped
+from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts
 from mi_emotions.materials.stories import names_emotion
 from mi_emotions.methods.grades import grade_labels
 from mi_emotions.methods.own_answer import OwnAnswer
-from mi_emotions.methods.probes import discriminants, held_out_scores
+from mi_emotions.methods.probes import discriminants
 from mi_emotions.methods.readouts import pool
 from mi_emotions.methods.text_reader import fit_text_reader
 from mi_emotions.methods.word_counts import WordCounts
@@ -170,13 +172,6 @@ def test_the_word_never_contradicts_the_valence(valence, llama, plane, probes):
     assert table["emotion"].tolist() != table[probes.names].idxmax(axis=1).tolist()
 
 
-def test_the_axes_own_word_is_on_the_side_of_the_valence_too(llama, plane):
-    axes = replace(plane.axes, neutral=None)
-    table = me.read(llama, axes, TEXTS, unchecked=True)
-    places = dict(zip(axes.emotions, axes.scores(axes.centre + axes.vectors)[:, 0].tolist(), strict=True))
-    assert ((table["emotion"].map(places) - 5) * (table["valence"] - 5) >= 0).all()
-
-
 def test_probes_of_an_earlier_release_keep_their_readout(llama, plane, probes):
     earlier = replace(probes, text_reader=None)
     means = pool(llama, llama.prompts(TEXTS[:3]), [probes.numbers.layer]).mean[:, 0]
@@ -190,13 +185,12 @@ def test_probes_of_an_earlier_release_keep_their_readout(llama, plane, probes):
     assert stored.text_reader is None and "held-out stories" in stored.text_grade_of(stored.names[0])
 
 
-def test_the_colours_are_zero_at_the_middle_of_the_scale_in_units_of_neutral_tokens(llama, plane):
+def test_the_colours_are_measured_from_neutral_tokens_in_both_roles(llama, plane):
     colours = plane.all_axes["tokens"]
-    assert float(colours.scores(colours.centre)[0]) == pytest.approx(5, abs=1e-3)
     chats = pd.DataFrame(builtin.rows("neutral_chats.csv")).rename(columns={"text": "content"}).groupby("conversation")
     tokens = me.colour(llama, colours, [rows[["role", "content"]].to_dict("records") for _, rows in chats], None, True)
     assert tokens.tokens[["valence", "arousal"]].std().tolist() == pytest.approx([1, 1], abs=0.02)
-    assert tokens.tokens["arousal"].mean() == pytest.approx(0, abs=0.02)
+    assert tokens.tokens[["valence", "arousal"]].mean().tolist() == pytest.approx([0, 0], abs=0.02)
 
 
 def test_each_grade_is_shown_with_its_baselines(llama, plane, probes, fitted, folders, tmp_path):
@@ -223,6 +217,18 @@ def test_shipped_results_are_used_and_named_with_nothing_stored(llama, plane, pr
     named = me.read(llama, me.Circumplex.shipped(llama).axes, TEXTS, unchecked=True)["emotion"]
     assert named.tolist() == me.read(llama, plane.axes, TEXTS, probes=probes, unchecked=True)["emotion"].tolist()
     assert shipped.NOTE in repr(me.Probes.shipped(llama))
+    cli("read", "Hi.", "--html", "a.html", "--unchecked", "--model", folders / "llama")
+    assert "The axes ship with mi-emotions" in Path("a.html").read_text()
+
+
+@pytest.mark.usefixtures("shipping")
+def test_axes_of_a_users_own_ratings_keep_their_own_words_and_sides(llama, probes):
+    mirrored = {name: (10 - valence, arousal) for name, (valence, arousal) in builtin.RATINGS.items()}
+    axes = replace(me.circumplex(llama, stories=short_stories(), ratings=mirrored).axes, neutral=None)
+    places = dict(zip(axes.emotions, axes.scores(axes.centre + axes.vectors)[:, 0].tolist(), strict=True))
+    for given in (None, probes):
+        table = me.read(llama, axes, TEXTS, probes=given, unchecked=True)
+        assert ((table["emotion"].map(places) - 5) * (table["valence"] - 5) >= 0).all()
 
 
 @pytest.mark.usefixtures("shipping")
@@ -253,11 +259,14 @@ def test_shipped_results_are_not_used_on_anything_else(change, folders, monkeypa
             me.Probes.shipped(me.load("model"))
 
 
-def test_the_default_models_results_ship_whole_and_with_no_path():
+def test_the_default_models_results_ship_whole_and_are_of_todays_settings_and_stories():
     for kind, name in ((me.Circumplex, "circumplex"), (me.Probes, "probes")):
         ((place, record),) = shipped.shipped_records(name)
         assert kind.load(place).record.model.name == "HuggingFaceTB/SmolLM2-360M-Instruct"
         assert shipped.NOTE in record.notes and not (place / "inputs.json").exists()
+        settings = origins.settings_of(me.Study(), record.settings)
+        assert not origins.differing(origins.shareable(settings), record.settings), "Run `python -m docs.ship`."
+        assert origins.input_hashes(EXPERIMENTS[name], me.Study(), settings) == record.data
 
 
 @pytest.mark.release

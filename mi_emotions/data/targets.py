@@ -63,6 +63,8 @@ def targets_of(
     plain_texts = [row.text for row in rows]
 
     if isinstance(given, Mapping | pd.DataFrame):
+        if not len(given.keys()):
+            raise InputError("No text has a label or a rating.")
         if names:
             raise InputError("Names are for one column of labels, and these are columns of ratings.")
         ratings = {label(str(name)): _ratings(texts, given[name], str(name)) for name in given}

@@ -135,11 +135,11 @@ class SteeringKeywords(StudyKeywords, total=False):
 
 class ProbesKeywords(StudyKeywords, total=False):
     layer: int | None
-    """The layer that the probes read. Unset, it lies at two thirds of the model's depth."""
+    """The layer that the token probes read. Unset, it lies at two thirds of the model's depth."""
     neutral: Any
-    """Texts with no emotion, at least ten: `bundled`, or files. They set each probe's zero and unit."""
+    """Texts with no emotion, at least ten: `bundled`, or files. They set the probes' zero and all units."""
     neutral_variance: float
-    """The components that hold this share of the neutral tokens' variance are projected out of every probe."""
+    """The components that hold this share of the neutral tokens' variance are projected out of steering vectors."""
 
 
 class EffectKeywords(TypedDict, total=False):

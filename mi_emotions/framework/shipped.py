@@ -11,6 +11,11 @@ FOLDER = PACKAGE / "data" / "shipped"
 NOTE = "This result ships with mi-emotions, and was not fitted on this machine."
 
 
+def said_of(what: str) -> str:
+    """Return the sentence with which a page says that its axes or its probes are the shipped ones."""
+    return f"The {what} ship with mi-emotions."
+
+
 @cache
 def shipped_records(experiment: str) -> list[tuple[Path, Record]]:
     """Return the folder and the record of each shipped result of this experiment."""

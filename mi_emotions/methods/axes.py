@@ -58,9 +58,9 @@ class Axes(Reader):
     directions: Float[Tensor, "2 d_model"]
     """The direction of each axis, at unit length."""
     sigma: Float[Tensor, "2"]
-    """The standard deviation of the emotions' projections on each direction."""
+    """The standard deviation along each direction: of the emotions, or of neutral tokens for the axes that colour."""
     centre: Float[Tensor, " d_model"]
-    """The mean of all emotions."""
+    """The mean of all emotions, or of neutral tokens for the axes that colour."""
     vectors: Float[Tensor, "emotion d_model"]
     """Each emotion's mean, less the centre."""
     metric: Float[Tensor, " d_model"]
@@ -75,6 +75,8 @@ class Axes(Reader):
     """How well each axis rated emotions, or kinds of text, that were left out of its fit, where that was measured."""
     grade: str = ""
     """A sentence that gives those figures with their intervals and baselines, for axes that colour tokens."""
+    is_bundled: bool = False
+    """Whether they are known to be of the bundled stories, emotions and ratings, and of none of the user's own."""
 
     @property
     def failed(self) -> list[bool]:
@@ -125,6 +127,8 @@ class Axes(Reader):
 
     @property
     def caption(self) -> str:
+        if self.grade:
+            return f"Each token's valence and arousal at layer {self.site.layer}, in σ of neutral tokens."
         return f"Each token on the {self.site.readout} axes at layer {self.site.layer}."
 
     def grade_of(self, name: str) -> str:
@@ -197,7 +201,7 @@ class Axes(Reader):
         return self.axis("arousal")
 
     def emotion(self, name: str) -> Direction:
-        """Return the steering direction of an emotion. Strength 1 adds the emotion's whole vector."""
+        """Return the steering direction of an emotion. Strength 1 adds its whole vector, from the centre."""
         expect(name, str, "name", "an emotion's name")
         if name.lower() not in self.emotions:
             raise InputError(f"Unknown emotion {name!r}: these axes have {', '.join(self.emotions)}.")
@@ -214,7 +218,7 @@ class Axes(Reader):
         return Direction.along(f"{degrees:g}°", valence_step + arousal_step, self.site.layer, self.site.model)
 
 
-DESCRIBED = ("site", "labels", "unit", "emotions", "held_out_r", "grade")
+DESCRIBED = ("site", "labels", "unit", "emotions", "held_out_r", "grade", "is_bundled")
 TENSORS = [field.name for field in fields(Axes) if field.name not in DESCRIBED]
 """The fields of `Axes` that are stored as tensors. The others are stored as JSON, in the file's metadata."""
 
@@ -242,6 +246,7 @@ def _description(axes: Axes) -> str:
             "emotions": axes.emotions,
             "held_out_r": axes.held_out_r,
             "grade": axes.grade,
+            "is_bundled": axes.is_bundled,
         }
     )
 
@@ -289,4 +294,5 @@ def _read_axes(file: safe_open, stored_keys: Collection[str], name: str, descrip
         **tensors,
         held_out_r=tuple(description.get("held_out_r", (None, None))),
         grade=description.get("grade", ""),
+        is_bundled=description.get("is_bundled", False),
     )

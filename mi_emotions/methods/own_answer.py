@@ -47,6 +47,9 @@ class OwnAnswer:
 
 
 def _first_token(model: Model, word: str) -> int:
-    """Return the token with which a word begins after a space. Some tokenizers make that space a token of its own."""
+    """Return the token with which a word begins after a space. Some tokenizers make that space a token of its own.
+
+    No space follows the cue's quotation mark, but far more words are one token in this form, and it reads them better.
+    """
     tokens = model.chat.encode(f" {word}")
     return next((token for token in tokens if model.chat.decode([token]).strip()), tokens[-1])

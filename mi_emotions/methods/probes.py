@@ -13,7 +13,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mi_emotions.methods.folds import Rows, cross_validated
 from mi_emotions.methods.geometry import group_means, whiten
 from mi_emotions.methods.outliers import dimension_weights
 
@@ -117,12 +116,3 @@ def mean_difference_scores(
     centre = means.nanmean(0)
     directions = normalize(means - centre, dim=-1)
     return ((others - centre) @ directions.T).numpy()
-
-
-def held_out_scores(x: Float[Tensor, "text n"], labels: Labels, count: int, units: Labels) -> Scores:
-    """Return each text's scores, from vectors that were fitted without any text of its unit, such as its topic."""
-
-    def score_unseen(seen: Rows) -> Scores:
-        return mean_difference_scores(x[seen], labels[seen], count, x[~seen])
-
-    return cross_validated(score_unseen, units)

@@ -46,15 +46,20 @@ class WordCounts:
 
 def held_out_word_scores(
     texts: Sequence[str], targets: Float[np.ndarray, "text column"], units: np.ndarray
-) -> Float[np.ndarray, "text column"]:
-    """Return each text's targets, less their mean, as a ridge regression on the words of other units predicts them."""
+) -> Float[np.ndarray, "scored column"]:
+    """Return each text's targets, as a ridge regression on the words of other units predicts them.
+
+    Any texts beyond the number of `units` are always fitted on, and are not scored.
+    """
     if len(set(units)) < 2:
-        return np.full(targets.shape, np.nan)
+        return np.full((len(units), targets.shape[1]), np.nan)
     counts = WordCounts.tf_idf(texts).sparse(texts)
 
     def score_unseen(seen: Rows) -> Float[np.ndarray, "unseen column"]:
-        # An intercept would be high just where the held-out texts are low, and so score them below chance.
-        ridge = Ridge(fit_intercept=False, solver="lsqr").fit(counts[seen], targets[seen] - targets[seen].mean(0))
-        return ridge.predict(counts[~seen]).reshape(-1, targets.shape[1])
+        fitted_on = np.append(seen, np.ones(len(texts) - len(seen), dtype=bool))
+        centred = targets[fitted_on] - targets[fitted_on].mean(0)
+        # An intercept for each fold would be high just where the held-out texts are low, and score them below chance.
+        ridge = Ridge(fit_intercept=False, solver="lsqr").fit(counts[fitted_on], centred)
+        return ridge.predict(counts[~fitted_on]).reshape(-1, targets.shape[1])
 
-    return cross_validated(score_unseen, units, RIDGE_FOLDS)
+    return cross_validated(score_unseen, units, RIDGE_FOLDS) + targets.mean(0)

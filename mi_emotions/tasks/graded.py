@@ -19,8 +19,9 @@ BASELINE_PREFIXES = {"tokens": "token_", "answer": "answer_", "words": "word_"}
 MAX_COUNTED = 20
 """The plot of confusions has a count in each cell if there are at most this many labels."""
 BASELINES = (
-    "The model's own answer is the logit of each emotion's word when it is asked, or for valence and arousal the "
-    "expected rating of that word. Word counts are fitted to your own texts, and scored on those that were held out. "
+    "The model's own answer is the logit of each emotion's word when it is asked, less its mean over your texts. For "
+    "valence and arousal it is the expected rating of that word. Word counts are fitted to your own texts, and scored "
+    "on those that were held out. "
     "The intervals are 95%, over groups or conversations if there are any, and otherwise over texts."
 )
 
@@ -55,13 +56,23 @@ class Graded:
         columns = {name: column_of(name, self.reader, self._measure) for name in (self.reader, *BASELINE_PREFIXES)}
         return {name: column for name, column in columns.items() if column in self.table}
 
+    @property
+    def _guessing(self) -> str:
+        """A sentence on what the accuracy is and what guessing would reach, where there are labels to choose among."""
+        if len(self.table) < 2:
+            return ""
+        commonest = self.table["texts"].max() / self.table["texts"].sum()
+        return (
+            f"Accuracy is among these {len(self.table)} labels, and always guessing the commonest gets {commonest:.0%}."
+        )
+
     def lines(self) -> list[str]:
         """Return what is printed: the figures over all labels, and a line for each label or rating."""
         lines = []
         if self.overall:
-            lines.append(f"On {self.table['texts'].sum():,} texts with {len(self.table)} of our labels:")
+            lines.append(f"{self.table['texts'].sum():,} texts have one of our labels. {self._guessing}".strip())
         for name, grade in self.overall.items():
-            accuracy = f"; {grade.accuracy:.0%} named rightly" if grade.accuracy.value is not None else ""
+            accuracy = f", accuracy {grade.accuracy:.0%}" if grade.accuracy.value is not None else ""
             lines.append(f"  {READERS[name]}: mean AUROC {grade.auroc}{accuracy}")
         for row in self.table.to_dict("records"):
             own = grades.estimate_in(row, self._measure)
@@ -87,8 +98,7 @@ class Graded:
         ]
         blocks: list[Block] = []
         if self.overall:
-            chance = f"By chance the AUROC is 0.50, and the accuracy {1 / len(self.table):.0%}."
-            blocks.append(Table(f"Over all labels. {chance}", grades.overall_rows(self.overall)))
+            blocks.append(Table(f"An AUROC of 0.5 is chance. {self._guessing}", grades.overall_rows(self.overall)))
         blocks.append(Plot("grades", f"{measure} of each reader, label by label.", self._plot_grades))
         if len(self.confusions) > 1:
             blocks.append(Plot("confusions", "What the texts of each label were taken for.", self._plot_confusions))

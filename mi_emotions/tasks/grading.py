@@ -14,6 +14,7 @@ from mi_emotions.data.targets import Column, Targets, listed, targets_of
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.probes.fitting import ASKING
 from mi_emotions.experiments.probes.result import Probes
+from mi_emotions.framework import shipped
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.geometry import POLES
@@ -128,7 +129,7 @@ class Grader:
         table = pd.DataFrame({"label": self.names, "texts": is_own.sum(0)})
         for name, grade in grades.items():
             table = table.assign(**grade.columns(column_of(name, self.own, "auroc")))
-        notes = []
+        notes = self._source_notes()
         if (labels < 0).any():
             others = given[rows][labels < 0]
             notes.append(
@@ -160,7 +161,11 @@ class Grader:
                 column = column_of(reader, self.own, "r")
                 table_row |= {column: r.value, f"{column}_low": r.low, f"{column}_high": r.high}
             table_rows.append(table_row)
-        return Graded(self.model.name, self.own, pd.DataFrame(table_rows))
+        return Graded(self.model.name, self.own, pd.DataFrame(table_rows), notes=self._source_notes())
+
+    def _source_notes(self) -> list[str]:
+        is_shipped = isinstance(self.reader, Probes) and shipped.NOTE in self.reader.record.notes
+        return [shipped.said_of("probes")] if is_shipped else []
 
     def _texts(self, rows: np.ndarray) -> Sequence[str]:
         return [self.targets.texts[row] for row in np.flatnonzero(rows)]

@@ -83,12 +83,11 @@ class TextRater:
     def naming(self) -> Probes | None:
         """The probes whose text reader names each text's emotion. With none, it is the nearest of the axes' emotions.
 
-        They are the given ones, if they have all of the axes' emotions. Otherwise, the wide set's stand in for the
-        twelve bundled emotions, but never for a user's own.
+        They are the given ones if those have all of the axes' emotions. Otherwise the bundled axes take the wide set.
         """
         if self.probes and self.probes.text_reader and set(self.axes.emotions) <= set(self.probes.names):
             return self.probes
-        return self.find_wide_probes() if set(self.axes.emotions) == set(builtin.RATINGS) else None
+        return self.find_wide_probes() if self.axes.is_bundled else None
 
     @property
     def index(self) -> dict[str, int]:
@@ -140,25 +139,25 @@ class TextRater:
 
     def _words(self, found: Tensors, valences: Float[Tensor, " text"]) -> list[str]:
         """Return each text's likeliest emotion among those on its own side of the valence scale, or `neutral`."""
-        values = found["naming" if self.naming else "similarity"]
-        contradicts = (valences - self.axes.midpoint).outer(self._pleasantness) < 0
+        names = list(self._pleasantness)
+        values = found["naming"][:, list(self.naming.index(names).values())] if self.naming else found["similarity"]
+        contradicts = (valences - self.axes.midpoint).outer(torch.tensor(list(self._pleasantness.values()))) < 0
         contradicts &= ~contradicts.all(1, keepdim=True)  # a user's emotions may all lie on one side
         best = values.masked_fill(contradicts, -torch.inf).argmax(1).tolist()
-        names = self.naming.names if self.naming else self.axes.emotions
         is_neutral = found["is_neutral"].tolist()
         return [builtin.NEUTRAL if neutral else names[index] for index, neutral in zip(best, is_neutral, strict=True)]
 
     @cached_property
-    def _pleasantness(self) -> Float[Tensor, " emotion"]:
-        """How far each emotion that a text may be given lies above the middle of the valence scale, or NaN if unknown.
+    def _pleasantness(self) -> dict[str, float]:
+        """Each word that a text may be given, and how far it lies above the middle of the valence scale, or else NaN.
 
-        An emotion with no rating lies where the axes put its stories.
+        The bundled axes take any word of the text reader, where people rated it. Other axes have a scale of their own,
+        so they take only their own emotions, where they put them.
         """
         axes = self.axes
-        on_axes = axes.scores(axes.centre + axes.vectors)[:, 0] - axes.midpoint
-        if self.naming and self.naming.text_reader:
-            by_name = dict(zip(axes.emotions, on_axes.tolist(), strict=True))
-            on_axes = torch.tensor([by_name.get(name, nan) for name in self.naming.names])
-            rated = self.naming.text_reader.valence - MIDPOINT
-            on_axes = on_axes.where(rated.isnan(), rated)
-        return on_axes if axes.labels[0] == "valence" else torch.full_like(on_axes, nan)
+        if axes.is_bundled and self.naming and self.naming.text_reader:
+            return dict(zip(self.naming.names, (self.naming.text_reader.valence - MIDPOINT).tolist(), strict=True))
+        if axes.labels[0] != "valence":
+            return dict.fromkeys(axes.emotions, nan)
+        places = axes.scores(axes.centre + axes.vectors)[:, 0] - axes.midpoint
+        return dict(zip(axes.emotions, places.tolist(), strict=True))

@@ -15,6 +15,7 @@ from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.probes.result import MAX_SHOWN
 from mi_emotions.files import atomic, write_atomically
+from mi_emotions.framework import shipped
 from mi_emotions.methods.geometry import POLES
 from mi_emotions.methods.questionnaire import Questionnaire
 from mi_emotions.methods.readers import Reader
@@ -138,7 +139,7 @@ def _scores(rater: TextRater, reading: Reading) -> str:
     if len(probe_values) > MAX_SHOWN:
         probe_values = sorted(probe_values, key=_highest_first)[:TOP_PROBES]
     parts.append(f"{reading.emotion:<10}" if probe_values else reading.emotion)
-    parts += [f"{name} {value:+.1f}σ" for name, value in probe_values]
+    parts += [f"{name} {value:+.1f}" for name, value in probe_values]
     return "  ".join(parts)
 
 
@@ -165,7 +166,10 @@ def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded:
         paths[f"{label.capitalize()} ({unit})"] = scores
     for index, name in enumerate(rater.index):
         if name in page.tokens:
-            paths[f"{name} (σ)"] = [reading.probes[index] for reading in readings]
+            paths[name.capitalize()] = [reading.probes[index] for reading in readings]
     titles = [_scores(rater, reading) for reading in readings]
-    page = replace(page, grades=[*page.grades, *_text_grades(rater)], titles=titles, paths=paths)
+    used = {"axes": bench.plane, "probes": rater.probes}
+    sources = [shipped.said_of(what) for what, result in used.items() if result and shipped.NOTE in result.record.notes]
+    about = " ".join([page.about, *sources])
+    page = replace(page, about=about, grades=[*page.grades, *_text_grades(rater)], titles=titles, paths=paths)
     return page.html(graded.section()) if graded else page.html()

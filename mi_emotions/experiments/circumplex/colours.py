@@ -18,7 +18,7 @@ from mi_emotions.experiments.circumplex.fitting import Fitter
 from mi_emotions.experiments.circumplex.result import RatingsGrade
 from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts, without_question
 from mi_emotions.methods import statistics
-from mi_emotions.methods.axes import MIDPOINT, Axes
+from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.folds import Rows, cross_validated
 from mi_emotions.methods.geometry import POLES, TEXT_SHRINKAGE, whiten
 from mi_emotions.methods.outliers import dimension_weights
@@ -46,8 +46,7 @@ class _RatedSet(NamedTuple):
 def fit_colours(fitter: Fitter, story_axes: Mapping[str, Axes]) -> Colours:
     """Fit the colours at five eighths of the model's depth, on the everyday texts and the rated ones.
 
-    Valence is 0 at the middle of its scale, and arousal at the level of neutral turns. The unit is the standard
-    deviation of those turns' tokens, in both roles.
+    The tokens of neutral turns, in both roles, give each axis its zero and its unit.
     """
     model = fitter.model
     layer = 5 * model.n_layers // 8
@@ -61,8 +60,6 @@ def fit_colours(fitter: Fitter, story_axes: Mapping[str, Axes]) -> Colours:
 
     neutral_prompts = map(without_question, neutral_turn_prompts(model, asking))
     neutral = Moments.of(capture_tokens(model, neutral_prompts, layer, fitter.store, "Reading neutral turns"))
-    valence_shortfall = MIDPOINT - (weights @ neutral.mean + offset)[0]
-    centre = neutral.mean + torch.linalg.pinv(weights)[:, 0] * valence_shortfall
     directions = normalize(weights, dim=-1)
 
     grades = _grades(fitter, everyday, rated)
@@ -71,11 +68,11 @@ def fit_colours(fitter: Fitter, story_axes: Mapping[str, Axes]) -> Colours:
         stories,
         directions=directions,
         sigma=(directions @ neutral.covariance * directions).sum(-1).sqrt(),
-        centre=centre,
-        vectors=stories.vectors + stories.centre - centre,
+        centre=neutral.mean,
+        vectors=stories.vectors + stories.centre - neutral.mean,
         weights=weights,
-        offset=weights @ centre + offset,
-        neutral=neutral.mean - centre,
+        offset=weights @ neutral.mean + offset,
+        neutral=torch.zeros_like(neutral.mean),
         held_out_r=tuple(grade.colours.value for grade in grades.values()),
         grade=_in_words(grades),
     )
@@ -107,11 +104,13 @@ def _grades(fitter: Fitter, everyday: _RatedSet, rated: _RatedSet) -> dict[str, 
         weights, offset = _ridge(everyday, *others)
         return (rated.x[~seen] @ weights.T + offset).numpy()
 
+    all_texts = texts + [text.text for text in builtin.everyday_texts()]
+    all_ratings = torch.cat([rated.ratings, everyday.ratings]).numpy()
     answer = OwnAnswer.of_rated_words(fitter.model)
     scores = {
         "colours": cross_validated(score_unseen, genres),
         "own_answer": answer.ratings(fitter.rated_readouts.last(answer.layer)).numpy(),
-        "words": held_out_word_scores(texts, ratings, genres),
+        "words": held_out_word_scores(all_texts, all_ratings, genres),
     }
     grades = {}
     for axis, label in enumerate(POLES):

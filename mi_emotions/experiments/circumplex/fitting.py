@@ -127,7 +127,8 @@ class Fitter:
         else:
             emotionless = self._emotionless_readouts.mean(layer)
         held_out_r = (grade.valence.value, grade.arousal.value)
-        return replace(axes, neutral=emotionless.mean(0) - axes.centre, held_out_r=held_out_r)
+        is_bundled = self.study.uses_rated_texts() and not self.study.emotions
+        return replace(axes, neutral=emotionless.mean(0) - axes.centre, held_out_r=held_out_r, is_bundled=is_bundled)
 
     def choose_layer(self, training_set: TrainingSet) -> int | None:
         """Return the first layer after 0 whose axes rate single validation texts nearly as well as any layer's.

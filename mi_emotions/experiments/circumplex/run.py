@@ -114,7 +114,8 @@ def run(job: Job[CircumplexSettings]) -> Circumplex:
     fitted_cued = _fit_every_layer(fitter, cued_set, principal.searches["cued"], asked_layer=settings.layer)
     fitted_story = _fit_every_layer(fitter, story_set, principal.searches["story"], asked_layer=None)
     colours = Colours(fitted_story.default, {})
-    if job.study.uses_rated_texts() and dataset.emotions.rated.any():
+    has_own_data = job.study.ratings is not None or not isinstance(job.study.stories, str)
+    if dataset.emotions.rated.any() and not has_own_data:
         colours = fit_colours(fitter, fitted_story.by_name)
     all_axes = _name_axes(principal, fitted_cued, fitted_story) | {"tokens": colours.axes}
 

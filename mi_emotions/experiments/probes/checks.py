@@ -216,7 +216,7 @@ def verdicts(held_out: BaselineComparison, found: ProbeChecks, unit: str = "topi
 def _beyond_words_verdict(held_out: BaselineComparison, unit: str) -> Verdict:
     """Decide whether the probes beat word counts. Word counts that are near perfect refute nothing."""
     verdict = held_out.verdict(
-        claim="The probes tell emotions apart better than the stories' words alone do",
+        claim="The probes tell emotions apart better than the texts' words alone do",
         evidence=f"On held-out {unit} their mean AUROC is {{}}, and that of word counts {{}}",
         chance=CHANCE_AUROC,
         matters=MIN_AUROC_LEAD,

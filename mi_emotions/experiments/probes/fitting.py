@@ -28,7 +28,7 @@ from mi_emotions.methods.probes import (
     ProbeSet,
     Scores,
     discriminants,
-    held_out_scores,
+    mean_difference_scores,
 )
 from mi_emotions.methods.readouts import Pooled, capture_layers
 from mi_emotions.methods.text_reader import TextReader, fit_text_reader, reader_layers
@@ -74,6 +74,19 @@ class Material:
     def graded(self) -> Corpus:
         """The texts that teach the text reader, and on which everything is graded."""
         return self.everyday if self.everyday else self.stories
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        """All that the token probes and the word baseline learn from, with the graded texts first."""
+        return [self.everyday, self.stories] if self.everyday else [self.stories]
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for corpus in self.corpora for text in corpus.texts]
+
+    @property
+    def labels(self) -> Labels:
+        return np.concatenate([corpus.labels for corpus in self.corpora])
 
     @property
     def n_emotions(self) -> int:
@@ -187,10 +200,6 @@ def fit(job: Job[ProbesSettings], material: Material, neutral: Neutral) -> Fit:
     def score_unseen(seen: Rows) -> Scores:
         return token_probes(seen).of_tokens(graded.token_means[~seen]).numpy()
 
-    def word_scores(vocabulary: list[str] | None) -> Scores:
-        counts = WordCounts.tf_idf(graded.texts, vocabulary).of(graded.texts)
-        return held_out_scores(counts, graded.labels, material.n_emotions, graded.units)
-
     fitted = fit_text_reader(
         at_cue=graded.readouts.last[:, 1:],
         labels=graded.labels,
@@ -209,9 +218,9 @@ def fit(job: Job[ProbesSettings], material: Material, neutral: Neutral) -> Fit:
             "reader": fitted.held_out,
             "tokens": cross_validated(score_unseen, graded.units),
             "answer": fitted.own_answer,
-            "words": word_scores(None),
+            "words": _held_out_words(material),
         },
-        function_words=word_scores([*sorted(ENGLISH_STOP_WORDS), *".,;:!?'\"-"]),
+        function_words=_held_out_words(material, [*sorted(ENGLISH_STOP_WORDS), *".,;:!?'\"-"]),
     )
 
 
@@ -226,6 +235,18 @@ def _token_weights(material: Material, seen: Rows) -> Float[Tensor, "emotion d_m
     x = torch.cat([means - means.mean(0) for means, _ in sets])
     labels = np.concatenate([labels for _, labels in sets])
     return discriminants(x, labels, material.n_emotions, SHRINKAGE).weights
+
+
+def _held_out_words(material: Material, vocabulary: list[str] | None = None) -> Scores:
+    """Return the graded texts' scores from counts of words, which learn from the same texts as the token probes."""
+    counts = WordCounts.tf_idf(material.texts, vocabulary).of(material.texts)
+    labels = material.labels
+
+    def score_unseen(seen: Rows) -> Scores:
+        fitted_on = np.append(seen, np.ones(len(labels) - len(seen), dtype=bool))
+        return mean_difference_scores(counts[fitted_on], labels[fitted_on], material.n_emotions, counts[~fitted_on])
+
+    return cross_validated(score_unseen, material.graded.units)
 
 
 def _valences(material: Material) -> Float[Tensor, " emotion"]:

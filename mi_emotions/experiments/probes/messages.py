@@ -83,11 +83,10 @@ def read_situations(job: Job[ProbesSettings], fit: Fit, material: Material) -> t
 
 def _word_scores(material: Material, messages: Sequence[str]) -> Scores:
     """Score the messages by their words alone, as counts in all the texts that the probes were fitted on would."""
-    corpora = [corpus for corpus in (material.stories, material.everyday) if corpus]
-    texts = [text for corpus in corpora for text in corpus.texts]
-    labels = np.concatenate([corpus.labels for corpus in corpora])
-    counter = WordCounts.tf_idf(texts)
-    return mean_difference_scores(counter.of(texts), labels, material.n_emotions, counter.of(messages))
+    counter = WordCounts.tf_idf(material.texts)
+    return mean_difference_scores(
+        counter.of(material.texts), material.labels, material.n_emotions, counter.of(messages)
+    )
 
 
 def _with_reply(model: Model, prompt: Prompt, reply: Sequence[int]) -> Prompt:

@@ -25,6 +25,7 @@ from mi_emotions.models.directions import Direction
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import PromptsLike
 from mi_emotions.models.model_id import ModelId
+from mi_emotions.report.blocks import show
 from mi_emotions.report.grades import estimate_in
 from mi_emotions.store import Tensors
 
@@ -129,7 +130,7 @@ class Probes(Result[ProbesNumbers], Reader):
         reader, answer, words = (numbers.grades[name] for name in ("reader", "answer", "words"))
         return (
             f"On {numbers.graded_on}, the text reader has a mean AUROC of {reader.auroc} over {numbers.emotions} "
-            f"emotions (the model's own answer: {answer.auroc}; word counts: {words.auroc})."
+            f"emotions (the model's own answer: {show(answer.auroc.value)}; word counts: {show(words.auroc.value)})."
         )
 
     @property
