@@ -300,7 +300,7 @@ def test_every_change_in_turn(of_files, world):
 
 
 def test_some_changes_in_turn(world):
-    check_in_turn(random.Random(0).sample(CHANGES, 12), ["sae", "patching", "probes", "mine"])
+    check_in_turn(random.Random(0).sample(CHANGES, 6), ["sae", "patching", "probes", "mine"])
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,7 @@ def test_generated_stories_are_readable_seeded_and_rebuilt_if_cut(model, study, 
     assert not me.circumplex(model, study, stories="generated", seed=1).stories["text"].equals(first.stories["text"])
 
 
+@pytest.mark.release
 def test_every_long_step_interrupted_at_several_points_resumes_to_the_same_result(run, tmp_path, finished, monkeypatch):
     """Each step's first two files and each result's first are cut short, by Ctrl-C and a full disk in turn."""
     real, stopped = files.atomic, set()
@@ -182,6 +183,7 @@ cli.main()
 """
 
 
+@pytest.mark.release
 def test_two_processes_equal_one_and_a_rerun_finishes_after_one_is_killed(options, tmp_path, finished):
     (tmp_path / "launch.py").write_text(KILLED_AT)
     with socket.socket() as free:

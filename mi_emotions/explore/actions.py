@@ -65,7 +65,9 @@ class Actions:
             about["emotions"] = list(axes.emotions)
         if "probes" in self.session.at_hand:
             names = bench.probes.names
-            about["probes"] = [{"emotion": name, "grade": bench.probes.grade_of(name)} for name in names]
+            for name in names:
+                grade = " ".join([bench.probes.grade_of(name), *bench.probes.outside_grades])
+                about["probes"].append({"emotion": name, "grade": grade})
             of_the_axes = bench.emotions_of_the_axes()
             about["emotions"] += sorted(name for name in names if name.strip().lower() not in of_the_axes)
         if "features" in self.session.at_hand:

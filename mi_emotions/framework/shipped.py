@@ -9,6 +9,8 @@ from mi_emotions.source_code import PACKAGE
 
 FOLDER = PACKAGE / "data" / "shipped"
 NOTE = "This result ships with mi-emotions, and was not fitted on this machine."
+ON_PEOPLES_TEXTS = "On people's own accounts"
+"""The beginning of the sentence that gives a shipped result's grade on crowd-enVent."""
 
 
 def said_of(what: str) -> str:

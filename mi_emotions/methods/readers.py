@@ -19,7 +19,7 @@ class Reader(ABC):
 
     what: ClassVar[str]
     """What an error calls it, as in "This set of probes"."""
-    full_colour: ClassVar[float] = 6
+    full_colour: ClassVar[float] = 4
     """The value at which a token is coloured at full strength."""
 
     @property
@@ -57,6 +57,11 @@ class Reader(ABC):
     def grade_of(self, name: str) -> str:
         """A sentence on how well a value did on held-out text, if that was measured."""
         return ""
+
+    @property
+    def outside_grades(self) -> list[str]:
+        """Any sentences on how well it did on texts that people wrote, which is measured for those that ship."""
+        return []
 
     def shown(self, name: str) -> str:
         """A value's name as a page or a line shows it."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 NEGATIVE = "#e69f00"  # orange
 POSITIVE = "#56b4e9"  # blue
-COLOUR_LIMIT = 6
+COLOUR_LIMIT = 4
 """The value, in σ, at which a token is coloured at full strength."""
 COLOUR_KEY = f"Blue is high and orange low, at full strength at ±{COLOUR_LIMIT}σ; hover over a token for its value."
 

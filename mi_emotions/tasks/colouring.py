@@ -144,7 +144,7 @@ def colour_items(
         failures = {} if unchecked else reader.failures
         limits |= {reader.shown(name): reader.full_colour for name in names if name not in failures}
         sentences.append(reader.caption)
-        grades |= dict.fromkeys(filter(None, map(reader.grade_of, names)))
+        grades |= dict.fromkeys(filter(None, [*map(reader.grade_of, names), *reader.outside_grades]))
         for failure in failures.values():
             sentences.append(f"{failure}, so it colours nothing unless it is asked for as unchecked.")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from math import isnan
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mi_emotions.data.conversations import Conversation
 from mi_emotions.data.inputs import TextRow
@@ -21,10 +22,12 @@ from mi_emotions.methods.questionnaire import Questionnaire
 from mi_emotions.methods.readers import Reader
 from mi_emotions.models.turn_prompts import Asking
 from mi_emotions.tasks.batches import batches, refuse_long_rows
-from mi_emotions.tasks.graded import Graded
-from mi_emotions.tasks.grading import Grader
 from mi_emotions.tasks.rating import Rated, Reading, TextRater
 from mi_emotions.tasks.workbench import Workbench
+
+if TYPE_CHECKING:
+    from mi_emotions.tasks.graded import Graded
+    from mi_emotions.tasks.grading import Grader
 
 MAX_COLOURED = 200
 """The most texts or turns that a page colours."""
@@ -79,8 +82,10 @@ def score_texts(
         bench.say(sentence)
 
 
-def _grader(bench: Workbench, targets: Targets) -> Grader:
+def _grader(bench: Workbench, targets: Targets) -> "Grader":
     """Return the grader of the axes if the targets are of valence or arousal, and otherwise that of the probes."""
+    from mi_emotions.tasks.grading import Grader  # which imports scikit-learn
+
     is_of_axes = bool(targets.ratings) or not POLES.keys().isdisjoint(targets.labels)
     return Grader(bench.model(), bench.axes if is_of_axes else bench.probes, targets)
 
@@ -90,8 +95,8 @@ def _text_grades(rater: TextRater) -> list[str]:
     if rater.probes is None:
         return []
     if len(rater.index) > MAX_SHOWN:
-        return [rater.probes.overall_grade]
-    return [rater.probes.text_grade_of(name) for name in rater.index]
+        return [rater.probes.overall_grade, *rater.probes.outside_grades]
+    return [*map(rater.probes.text_grade_of, rater.index), *rater.probes.outside_grades]
 
 
 def _first_rows(rated: Rated, count: int) -> Rated:
@@ -148,7 +153,7 @@ def _highest_first(probe: tuple[str, float]) -> float:
     return -value
 
 
-def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded: Graded | None) -> str:
+def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded: "Graded | None") -> str:
     """Return the HTML that colours these rows by token, with each row's scores in its heading and plotted by turn."""
     from mi_emotions.tasks.colouring import colour_items  # which imports matplotlib
 
@@ -171,5 +176,6 @@ def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded:
     used = {"axes": bench.plane, "probes": rater.probes}
     sources = [shipped.said_of(what) for what, result in used.items() if result and shipped.NOTE in result.record.notes]
     about = " ".join([page.about, *sources])
-    page = replace(page, about=about, grades=[*page.grades, *_text_grades(rater)], titles=titles, paths=paths)
+    grades = list(dict.fromkeys([*page.grades, *_text_grades(rater)]))
+    page = replace(page, about=about, grades=grades, titles=titles, paths=paths)
     return page.html(graded.section()) if graded else page.html()

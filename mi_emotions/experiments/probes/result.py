@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mi_emotions.experiments.probes.checks import BaselineComparison, ProbeChecks
+from mi_emotions.framework import shipped
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.grades import Overall
@@ -108,6 +109,10 @@ class Probes(Result[ProbesNumbers], Reader):
 
     def grade_of(self, name: str) -> str:
         return self._grade_in_words(name, "token probe", "auroc")
+
+    @property
+    def outside_grades(self) -> list[str]:
+        return [note for note in self.record.notes if note.startswith(shipped.ON_PEOPLES_TEXTS)]
 
     def text_grade_of(self, name: str) -> str:
         """Return a sentence on how well this emotion's value for a whole text did on held-out texts."""

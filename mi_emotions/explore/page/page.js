@@ -1,6 +1,6 @@
 // The tab holds the conversation and sends it with each request. Text only ever enters the page as text nodes.
 const $ = (id) => document.getElementById(id);
-const SVG = "http://www.w3.org/2000/svg", FULL_COLOUR = 6, MAX_FILE_BYTES = 5e6;
+const SVG = "http://www.w3.org/2000/svg", FULL_COLOUR = 4, MAX_FILE_BYTES = 5e6;
 const LIMITS = { valence: 12, arousal: 12, strength: 8 };
 const MISSING = {
   axes: "Valence and arousal are not stored yet. They give the colours, the path and the sliders.",
