@@ -31,11 +31,12 @@ def with_outside_grade(result, envent):
         )
     r, answer, words = (me.Estimate(**envent["colours"][name]) for name in ("r", "answer_r", "word_r"))
     colours = result.all_axes["tokens"]
-    grade = (
-        f"{colours.grade} {shipped.ON_PEOPLES_TEXTS} (crowd-enVent), it follows their pleasantness at r = {r} (the "
+    valence, arousal = colours.grades
+    valence += (
+        f" {shipped.ON_PEOPLES_TEXTS} (crowd-enVent), it follows their pleasantness at r = {r} (the "
         f"model's own answer: {answer.value:.2f}; word counts: {words.value:.2f})."
     )
-    return replace(result, all_axes=result.all_axes | {"tokens": replace(colours, grade=grade)})
+    return replace(result, all_axes=result.all_axes | {"tokens": replace(colours, grades=(valence, arousal))})
 
 
 def main(results: Path):

@@ -194,7 +194,7 @@ def test_the_colours_are_measured_from_neutral_tokens_in_both_roles(llama, plane
 
 
 def test_each_grade_is_shown_with_its_baselines(llama, plane, probes, fitted, folders, tmp_path):
-    for shown in (plane.all_axes["tokens"].grade, probes.grade_of("sad"), probes.text_grade_of("sad"), repr(probes)):
+    for shown in (*plane.all_axes["tokens"].grades, probes.grade_of("sad"), probes.text_grade_of("sad"), repr(probes)):
         assert "own answer: " in shown and "word counts: " in shown and "[" in shown
     page = tmp_path / "page.html"
     said = cli(

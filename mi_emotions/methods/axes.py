@@ -73,8 +73,8 @@ class Axes(Reader):
     """The mean of texts with no emotion, less the centre."""
     held_out_r: tuple[float | None, ...] = (None, None)
     """How well each axis rated emotions, or kinds of text, that were left out of its fit, where that was measured."""
-    grade: str = ""
-    """A sentence that gives those figures with their intervals and baselines, for axes that colour tokens."""
+    grades: tuple[str, ...] = ()
+    """For axes that were fitted to colour tokens, each of those figures in words, with its interval and baselines."""
     is_bundled: bool = False
     """Whether they are known to be of the bundled stories, emotions and ratings, and of none of the user's own."""
 
@@ -87,7 +87,7 @@ class Axes(Reader):
     def failures(self) -> dict[str, str]:
         """The beginning of a sentence about each axis that failed its held-out test, which says that it did."""
         whose = "" if self.site.readout == "cued" else "tokens' "
-        held_out = "texts" if self.grade else "emotions"
+        held_out = "texts" if self.grades else "emotions"
         return {
             label: f"The {whose}{label} axis rated held-out {held_out} at only r = {r:.2f}, under {MIN_HELD_OUT_R}"
             for label, r, failed in zip(self.labels, self.held_out_r, self.failed, strict=True)
@@ -127,13 +127,13 @@ class Axes(Reader):
 
     @property
     def caption(self) -> str:
-        if self.grade:
+        if self.grades:
             return f"Each token's valence and arousal at layer {self.site.layer}, in σ of neutral tokens."
         return f"Each token on the {self.site.readout} axes at layer {self.site.layer}."
 
     def grade_of(self, name: str) -> str:
-        if self.grade:
-            return self.grade
+        if self.grades:
+            return self.grades[self.labels.index(name)]
         r = self.held_out_r[self.labels.index(name)]
         if r is None:
             return f"The {name} axis has no held-out test."
@@ -218,7 +218,7 @@ class Axes(Reader):
         return Direction.along(f"{degrees:g}°", valence_step + arousal_step, self.site.layer, self.site.model)
 
 
-DESCRIBED = ("site", "labels", "unit", "emotions", "held_out_r", "grade", "is_bundled")
+DESCRIBED = ("site", "labels", "unit", "emotions", "held_out_r", "grades", "is_bundled")
 TENSORS = [field.name for field in fields(Axes) if field.name not in DESCRIBED]
 """The fields of `Axes` that are stored as tensors. The others are stored as JSON, in the file's metadata."""
 
@@ -245,7 +245,7 @@ def _description(axes: Axes) -> str:
             "unit": axes.unit,
             "emotions": axes.emotions,
             "held_out_r": axes.held_out_r,
-            "grade": axes.grade,
+            "grades": axes.grades,
             "is_bundled": axes.is_bundled,
         }
     )
@@ -293,6 +293,6 @@ def _read_axes(file: safe_open, stored_keys: Collection[str], name: str, descrip
         emotions=tuple(description["emotions"]),
         **tensors,
         held_out_r=tuple(description.get("held_out_r", (None, None))),
-        grade=description.get("grade", ""),
+        grades=tuple(description.get("grades", ())),
         is_bundled=description.get("is_bundled", False),
     )

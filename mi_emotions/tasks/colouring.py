@@ -26,6 +26,8 @@ from mi_emotions.tasks.batches import Given, as_texts
 
 MAX_PLOTTED = 10
 """Only this many conversations, the first ones, get a plot of their turns."""
+MAX_OPEN_GRADES = 4
+"""More grades than this are folded away, so that the texts are on the first screen."""
 SPEAKERS = {
     "user": (drawing.BLUE, "-o"),
     "assistant": (drawing.RED, "--s"),
@@ -65,7 +67,11 @@ class Coloured:
         """Return the page, after any other sections. Each text, conversation and turn has a fold."""
         blocks: list[Block] = [self.about]
         if self.grades:
-            blocks.append(Fold("How well each of these reads held-out text", self.grades, open=True))
+            blocks.append(
+                Fold(
+                    "How well each of these reads held-out text", self.grades, open=len(self.grades) <= MAX_OPEN_GRADES
+                )
+            )
         tokens_by_part = dict(iter(self.tokens.groupby(["text", "turn", "role"])))
         row_indices = count()
         for text_index, item in enumerate(self.items):

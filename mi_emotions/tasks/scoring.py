@@ -131,11 +131,11 @@ def _line(rater: TextRater, row: TextRow, reading: Reading) -> str:
     if row.part:
         turn = f"{repr(row.conversation)[1:-1]:>3}.{row.part.turn:<3}{row.part.role:<11}"
     ellipsis = "..." if len(row.text) > QUOTED else ""
-    return f"{turn}{_scores(rater, reading):<40}  {row.text[:QUOTED]!r}{ellipsis}"
+    return f"{turn}{'  '.join(_scores(rater, reading)):<40}  {row.text[:QUOTED]!r}{ellipsis}"
 
 
-def _scores(rater: TextRater, reading: Reading) -> str:
-    """Return one row's numbers as text. If there are many probes, only the highest are shown."""
+def _scores(rater: TextRater, reading: Reading) -> list[str]:
+    """Return one row's numbers and its word, as texts. If there are many probes, only the highest are shown."""
     parts = []
     for label, score in zip(rater.axes.labels, (reading.valence, reading.arousal), strict=True):
         parts.append(f"{label} -" if isnan(score) else f"{label} {score:.2f}")
@@ -145,7 +145,7 @@ def _scores(rater: TextRater, reading: Reading) -> str:
         probe_values = sorted(probe_values, key=_highest_first)[:TOP_PROBES]
     parts.append(f"{reading.emotion:<10}" if probe_values else reading.emotion)
     parts += [f"{name} {value:+.1f}" for name, value in probe_values]
-    return "  ".join(parts)
+    return parts
 
 
 def _highest_first(probe: tuple[str, float]) -> float:
@@ -172,7 +172,7 @@ def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded:
     for index, name in enumerate(rater.index):
         if name in page.tokens:
             paths[name.capitalize()] = [reading.probes[index] for reading in readings]
-    titles = [_scores(rater, reading) for reading in readings]
+    titles = [" · ".join(_scores(rater, reading)) for reading in readings]
     used = {"axes": bench.plane, "probes": rater.probes}
     sources = [shipped.said_of(what) for what, result in used.items() if result and shipped.NOTE in result.record.notes]
     about = " ".join([page.about, *sources])

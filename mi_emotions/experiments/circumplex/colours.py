@@ -24,6 +24,7 @@ from mi_emotions.methods.geometry import POLES, TEXT_SHRINKAGE, whiten
 from mi_emotions.methods.outliers import dimension_weights
 from mi_emotions.methods.own_answer import OwnAnswer
 from mi_emotions.methods.readouts import capture_layers
+from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.word_counts import held_out_word_scores
 from mi_emotions.models.turn_prompts import Asking
 from mi_emotions.sae.tokens import Moments, capture_tokens
@@ -74,7 +75,7 @@ def fit_colours(fitter: Fitter, story_axes: Mapping[str, Axes]) -> Colours:
         offset=weights @ neutral.mean + offset,
         neutral=torch.zeros_like(neutral.mean),
         held_out_r=tuple(grade.colours.value for grade in grades.values()),
-        grade=_in_words(grades),
+        grades=tuple(_in_words(label, grade) for label, grade in grades.items()),
     )
     return Colours(axes, grades)
 
@@ -119,9 +120,8 @@ def _grades(fitter: Fitter, everyday: _RatedSet, rated: _RatedSet) -> dict[str, 
     return grades
 
 
-def _in_words(grades: Mapping[str, RatingsGrade]) -> str:
-    by_axis = [
-        f"{label} at r = {grade.colours} (the model's own answer: {grade.own_answer}; word counts: {grade.words})"
-        for label, grade in grades.items()
-    ]
-    return f"On held-out genres of model-labelled text, the colours' mean follows {', and '.join(by_axis)}."
+def _in_words(label: str, grade: RatingsGrade) -> str:
+    return (
+        f"On held-out genres of model-labelled text, the colours' mean follows {label} at r = {grade.colours} (the "
+        f"model's own answer: {Estimate(grade.own_answer.value)}; word counts: {Estimate(grade.words.value)})."
+    )

@@ -133,7 +133,7 @@ def _leak_table(leak: Leak) -> Table:
 def _token_blocks(result: Circumplex) -> list[Block]:
     """Return a fold for each example story, with its tokens coloured by each axis. The first fold is open."""
     axes = result.all_axes["tokens"]
-    grades = " ".join(dict.fromkeys(map(axes.grade_of, axes.labels)))
+    grades = " ".join(map(axes.grade_of, axes.labels))
     section: list[Block] = [f"Stories token by token, at layer {axes.site.layer}. {grades} {COLOUR_KEY}"]
     for index, (_, tokens) in enumerate(result.tokens.groupby("text")):
         views = token_views(tokens, axes.labels)
