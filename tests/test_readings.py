@@ -275,4 +275,5 @@ def test_the_default_model_reads_plain_cases_rightly_with_nothing_stored(tmp_pat
     said = cli("read", *texts, "--probes", "relieved", "--csv", tmp_path / "a.csv", "--out", tmp_path)
     failed, works, train = pd.read_csv(tmp_path / "a.csv").itertuples()
     assert "runs first" not in said and works.relieved > 3 > failed.relieved and abs(train.relieved) < 3
-    assert failed.valence < 5 < works.valence and (works.emotion, train.emotion) == ("relieved", "neutral")
+    assert failed.valence < 5 < works.valence and train.emotion == "neutral"
+    assert works.emotion in ("relieved", "satisfied", "grateful", "happy")

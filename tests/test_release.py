@@ -12,6 +12,7 @@ import nbformat
 import pytest
 from conftest import short_stories
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
 import mi_emotions as me
 from mi_emotions.data.inputs import Story
@@ -27,17 +28,19 @@ def opened(browser, page):
     """The text of each circuitsvis view, once the page has shown no error and asked for nothing."""
     browser.get_log("performance")
     browser.get(page.as_uri())
-    browser.execute_async_script(
-        "document.querySelectorAll('details').forEach(d => d.open = true); setTimeout(arguments[0], 800)"
-    )
+    browser.execute_script("document.querySelectorAll('details').forEach(d => d.open = true)")
+
+    def drawn_views(_):
+        views = browser.execute_script("return [...document.querySelectorAll('.view')].map(view => view.innerText)")
+        return all(view.strip() for view in views) and views
+
+    views = WebDriverWait(browser, 30).until(drawn_views)
     requests = [
         entry["message"] for entry in browser.get_log("performance") if "Network.requestWillBeSent" in entry["message"]
     ]
     assert not [request for request in requests if re.search(r'"url":"(https?|wss?):', request)]
     assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
     assert browser.execute_script("return [...document.images].every(image => image.naturalWidth > 0)")
-    views = browser.execute_script("return [...document.querySelectorAll('.view')].map(view => view.innerText)")
-    assert views and all(view.strip() for view in views)
     return views
 
 
@@ -90,6 +93,7 @@ def test_the_wheel_runs_outside_the_checkout(folders, tmp_path):
         [sys.executable, "-c", code, "circumplex", "--model", folders / "qwen2"], env=env, cwd=tmp_path, check=True
     )
     assert (tmp_path / "results/qwen2/report.html").exists()
+    assert list(tmp_path.glob("site/mi_emotions/data/shipped/*/probes/reader.safetensors"))
 
 
 def test_the_tutorial_runs_and_shows_results_inline(tmp_path):
