@@ -57,7 +57,6 @@ def main(results: Path):
         place = shipped.FOLDER / results.name / name
         shutil.rmtree(place, ignore_errors=True)
         result.save(place)
-    shipped.shipped_records.cache_clear()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -56,10 +57,12 @@ def targets_of(
     A single column holds ratings of valence if it is mostly numbers and there are no `names`, and labels otherwise. A
     mapping or a table holds ratings, by what they rate.
     """
-    rows = [row for row in texts.rows() if row.text]
+    every_row = list(texts.rows())
+    cells_of = partial(_cells, texts, every_row)
+    rows = [row for row in every_row if row.text]
     units = [row.conversation if row.part else row.text for row in rows]
     if groups is not None:
-        units = [label(cell.text) or unit for cell, unit in zip(_cells(texts, groups, "groups"), units, strict=True)]
+        units = [label(cell.text) or unit for cell, unit in zip(cells_of(groups, "groups"), units, strict=True)]
     plain_texts = [row.text for row in rows]
 
     if isinstance(given, Mapping | pd.DataFrame):
@@ -67,16 +70,19 @@ def targets_of(
             raise InputError("No text has a label or a rating.")
         if names:
             raise InputError("Names are for one column of labels, and these are columns of ratings.")
-        ratings = {label(str(name)): _ratings(texts, given[name], str(name)) for name in given}
+        ratings = {}
+        for name in given:
+            ratings[label(str(name))] = _ratings(cells_of(given[name], "ratings"), given[name], str(name))
         return Targets(plain_texts, units, ratings=ratings)
 
     column = given if isinstance(given, str) else list(expect(given, Iterable, "labels", "a list or a column's name"))
-    cells = _cells(texts, column, "labels")
+    cells = cells_of(column, "labels")
     filled = [cell.text for cell in cells if not is_empty(cell.text)]
     if not filled:
         raise InputError("No text has a label or a rating.")
     if not names and 2 * sum(map(is_number, filled)) >= len(filled):
-        return Targets(plain_texts, units, ratings={"valence": _ratings(texts, column, "the ratings")})
+        valence = _ratings(cells_of(column, "ratings"), column, "the ratings")
+        return Targets(plain_texts, units, ratings={"valence": valence})
     labels = [label(cell.text) for cell in cells]
     ours = _checked_names(names if names else {}, labels)
     return Targets(plain_texts, units, [ours.get(theirs, theirs) for theirs in labels], named=list(ours.values()))
@@ -108,23 +114,22 @@ def listed(labels: Iterable[str], most: int = 20) -> str:
     return ", ".join(name[:40] for name in ordered[:most]) + rest
 
 
-def _ratings(texts: Texts, column: Column, title: str) -> Ratings:
-    cells = _cells(texts, column, "ratings")
+def _ratings(cells: Sequence[_Cell], column: Column, title: str) -> Ratings:
     values = [math.nan if is_empty(cell.text) else unambiguous_number(*cell) for cell in cells]
     return Ratings(column if isinstance(column, str) else title, values)
 
 
-def _cells(texts: Texts, column: Column, what: str) -> list[_Cell]:
+def _cells(texts: Texts, every_row: Sequence[TextRow], column: Column, what: str) -> list[_Cell]:
     """Return the cell of each row that has text."""
     if isinstance(column, str):
         if fold(column) not in map(fold, texts.columns):
             raise missing(texts.files[0].name if texts.files else "The input", list(texts.columns), column)
-        return [_cell_in(row, column) for row in texts.rows() if row.text]
+        return [_cell_in(row, column) for row in every_row if row.text]
     values = list(expect(column, Iterable, what, "a list or a column's name"))
     if len(values) != texts.count:
         rows = "turns, one for each row that `read` gives" if texts.is_chat else "texts"
         raise InputError(f"There are {len(values):,} {what} for {texts.count:,} {rows}. Put None where there is none.")
-    with_rows = enumerate(zip(values, texts.rows(), strict=True))
+    with_rows = enumerate(zip(values, every_row, strict=True))
     return [_Cell(_as_cell(value), f"Item {index} of the {what}") for index, (value, row) in with_rows if row.text]
 
 

@@ -13,6 +13,10 @@ ON_PEOPLES_TEXTS = "On people's own accounts"
 """The beginning of the sentence that gives a shipped result's grade on crowd-enVent."""
 
 
+def is_shipped(record: Record) -> bool:
+    return NOTE in record.notes
+
+
 def said_of(what: str) -> str:
     """Return the sentence with which a page says that its axes or its probes are the shipped ones."""
     return f"The {what} ship with mi-emotions."

@@ -34,11 +34,6 @@ def neutral_turn_prompts(model: Model, asking: Asking) -> list[Prompt]:
     return prompts
 
 
-def without_question(prompt: Prompt) -> Prompt:
-    """Return a prompt cut where its text ends, which is all that the text's own tokens depend on."""
-    return Prompt(prompt.ids[: prompt.stop], max(prompt.start, 1), prompt.stop)
-
-
 def _about_last_turn(model: Model, messages: Sequence[Message], asking: Asking) -> Prompt:
     conversation = Conversation(tuple(messages))
     last_part = conversation.parts()[-1]

@@ -57,14 +57,10 @@ class NeutralSpace:
         variance_before = variances.cumsum(0) - variances
         self.components = basis[:, variance_before < share * variances.sum()]
 
-    def without(self, x: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
-        """Discount the outsized dimensions of these vectors, and project the neutral components out of them."""
-        x = x * self.metric
-        return x - x @ self.components @ self.components.T
-
     def vectors(self, means: Float[Tensor, "emotion d_model"]) -> Float[Tensor, "emotion d_model"]:
         """Return each emotion's mean activation less that of all emotions, without the neutral components."""
-        return self.without(means - means.mean(0)) / self.metric
+        discounted = (means - means.mean(0)) * self.metric
+        return (discounted - discounted @ self.components @ self.components.T) / self.metric
 
 
 class NeutralTokens(NamedTuple):

@@ -56,10 +56,9 @@ def held_out_word_scores(
     counts = WordCounts.tf_idf(texts).sparse(texts)
 
     def score_unseen(seen: Rows) -> Float[np.ndarray, "unseen column"]:
-        fitted_on = np.append(seen, np.ones(len(texts) - len(seen), dtype=bool))
-        centred = targets[fitted_on] - targets[fitted_on].mean(0)
+        centred = targets[seen] - targets[seen].mean(0)
         # An intercept for each fold would be high just where the held-out texts are low, and score them below chance.
-        ridge = Ridge(fit_intercept=False, solver="lsqr").fit(counts[fitted_on], centred)
-        return ridge.predict(counts[~fitted_on]).reshape(-1, targets.shape[1])
+        ridge = Ridge(fit_intercept=False, solver="lsqr").fit(counts[seen], centred)
+        return ridge.predict(counts[~seen]).reshape(-1, targets.shape[1])
 
-    return cross_validated(score_unseen, units, RIDGE_FOLDS) + targets.mean(0)
+    return cross_validated(score_unseen, units, RIDGE_FOLDS, len(texts) - len(units)) + targets.mean(0)

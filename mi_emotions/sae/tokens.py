@@ -26,8 +26,12 @@ SHARDS_AT_ONCE = 100
 
 
 def text_prompt(model: Model, text: str) -> Prompt:
-    """Return the text in a user's turn, cut where the text ends. The prompt's first token never counts as text."""
-    prompt = model.chat.prompt(text)
+    """Return the text in a user's turn, cut where the text ends."""
+    return cut_after_text(model.chat.prompt(text))
+
+
+def cut_after_text(prompt: Prompt) -> Prompt:
+    """Return a prompt without all that follows its text. The prompt's first token never counts as text."""
     return Prompt(prompt.ids[: prompt.stop], max(prompt.start, 1), prompt.stop)
 
 

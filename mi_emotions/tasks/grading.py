@@ -164,7 +164,7 @@ class Grader:
         return Graded(self.model.name, self.own, pd.DataFrame(table_rows), notes=self._source_notes())
 
     def _source_notes(self) -> list[str]:
-        is_shipped = isinstance(self.reader, Probes) and shipped.NOTE in self.reader.record.notes
+        is_shipped = isinstance(self.reader, Probes) and shipped.is_shipped(self.reader.record)
         return [shipped.said_of("probes")] if is_shipped else []
 
     def _texts(self, rows: np.ndarray) -> Sequence[str]:

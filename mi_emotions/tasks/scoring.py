@@ -174,7 +174,7 @@ def _page(bench: Workbench, rater: TextRater, coloured: Sequence[Rated], graded:
             paths[name.capitalize()] = [reading.probes[index] for reading in readings]
     titles = [" · ".join(_scores(rater, reading)) for reading in readings]
     used = {"axes": bench.plane, "probes": rater.probes}
-    sources = [shipped.said_of(what) for what, result in used.items() if result and shipped.NOTE in result.record.notes]
+    sources = [shipped.said_of(what) for what, result in used.items() if result and shipped.is_shipped(result.record)]
     about = " ".join([page.about, *sources])
     grades = list(dict.fromkeys([*page.grades, *_text_grades(rater)]))
     page = replace(page, about=about, grades=grades, titles=titles, paths=paths)

@@ -178,7 +178,7 @@ class Workbench:
         """Tell the user which result is being used, and what it was made from."""
         stories = record.settings["stories"]
         made_of = f"{stories} stories" if isinstance(stories, str) else f"{stories['rows']:,} stories of your own"
-        source = "that ship with mi-emotions" if shipped.NOTE in record.notes else f"in {place or 'memory'}"
+        source = "that ship with mi-emotions" if shipped.is_shipped(record) else f"in {place or 'memory'}"
         sentence = f"Using the {what} {source}, from {made_of}"
         if record.settings.get("ratings"):
             sentence += " and your own ratings"
@@ -234,7 +234,7 @@ class Workbench:
         for place, record in [*stored_records(self.runner.folder, PROBES.name), *shipped.shipped_records(PROBES.name)]:
             is_wide = record.settings["stories"] in ("bundled", "wide") and not record.settings.get("emotions")
             if is_wide and READER_FILE in record.files and self._is_of_this_model(record):
-                source = "that ships with mi-emotions" if shipped.NOTE in record.notes else f"in {place}"
+                source = "that ships with mi-emotions" if shipped.is_shipped(record) else f"in {place}"
                 self.say(f"Emotions are named by the text reader {source}.")
                 return Probes.load(place)
         return None

@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 from mi_emotions.data import builtin
 from mi_emotions.experiments.circumplex.fitting import Fitter
 from mi_emotions.experiments.circumplex.result import RatingsGrade
-from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts, without_question
+from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.folds import Rows, cross_validated
@@ -27,7 +27,7 @@ from mi_emotions.methods.readouts import capture_layers
 from mi_emotions.methods.statistics import Estimate
 from mi_emotions.methods.word_counts import held_out_word_scores
 from mi_emotions.models.turn_prompts import Asking
-from mi_emotions.sae.tokens import Moments, capture_tokens
+from mi_emotions.sae.tokens import Moments, capture_tokens, cut_after_text
 
 
 class Colours(NamedTuple):
@@ -53,13 +53,13 @@ def fit_colours(fitter: Fitter, story_axes: Mapping[str, Axes]) -> Colours:
     layer = 5 * model.n_layers // 8
     asking = Asking(fitter.settings.question, fitter.settings.cue)
     texts = builtin.everyday_texts()
-    prompts = [without_question(prompt) for prompt in everyday_prompts(model, texts, asking)]
+    prompts = [cut_after_text(prompt) for prompt in everyday_prompts(model, texts, asking)]
     everyday_means = capture_layers(model, prompts, [layer], fitter.store, "Reading everyday texts").mean[:, 0]
     everyday = _RatedSet(everyday_means, torch.tensor([(text.valence, text.arousal) for text in texts]))
     rated = _RatedSet(fitter.rated_readouts.mean(layer), torch.tensor(list(builtin.rated_texts().values())))
     weights, offset = _ridge(everyday, rated)
 
-    neutral_prompts = map(without_question, neutral_turn_prompts(model, asking))
+    neutral_prompts = map(cut_after_text, neutral_turn_prompts(model, asking))
     neutral = Moments.of(capture_tokens(model, neutral_prompts, layer, fitter.store, "Reading neutral turns"))
     directions = normalize(weights, dim=-1)
 

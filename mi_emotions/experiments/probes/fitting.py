@@ -15,7 +15,7 @@ from mi_emotions.data import builtin
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.probes import ProbesSettings, probed
 from mi_emotions.framework.job import Job
-from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts, without_question
+from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts
 from mi_emotions.materials.stories import IN_SAMPLE_NOTE, get_stories
 from mi_emotions.methods.folds import Rows, cross_validated
 from mi_emotions.methods.geometry import Emotions, group_means
@@ -35,7 +35,7 @@ from mi_emotions.methods.text_reader import TextReader, fit_text_reader, reader_
 from mi_emotions.methods.word_counts import WordCounts
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.turn_prompts import Asking
-from mi_emotions.sae.tokens import Moments, capture_tokens, text_prompt
+from mi_emotions.sae.tokens import Moments, capture_tokens, cut_after_text, text_prompt
 
 ASKING = Asking(builtin.QUESTION, builtin.CUE)
 MIN_NEUTRAL = 10
@@ -73,7 +73,7 @@ class Material:
     @property
     def graded(self) -> Corpus:
         """The texts that teach the text reader, and on which everything is graded."""
-        return self.everyday if self.everyday else self.stories
+        return self.corpora[0]
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -138,7 +138,7 @@ def read_neutral(job: Job[ProbesSettings]) -> Neutral:
     label = "Reading neutral texts"
     readouts = capture_layers(model, alone + turns, _all_layers(job), job.store, label)
     tokens_alone, tokens_of_turns = (
-        capture_tokens(model, map(without_question, prompts), probed_layer(job), job.store, label)
+        capture_tokens(model, map(cut_after_text, prompts), probed_layer(job), job.store, label)
         for prompts in (alone, turns)
     )
     return Neutral(
@@ -229,9 +229,9 @@ def _token_weights(material: Material, seen: Rows) -> Float[Tensor, "emotion d_m
 
     Each set is centred by itself, so that the difference between the sets is not taken for variation within an emotion.
     """
-    sets = [(material.graded.token_means[seen], material.graded.labels[seen])]
-    if material.everyday:
-        sets.append((material.stories.token_means, material.stories.labels))
+    graded, *others = material.corpora
+    sets = [(graded.token_means[seen], graded.labels[seen])]
+    sets += [(corpus.token_means, corpus.labels) for corpus in others]
     x = torch.cat([means - means.mean(0) for means, _ in sets])
     labels = np.concatenate([labels for _, labels in sets])
     return discriminants(x, labels, material.n_emotions, SHRINKAGE).weights
@@ -243,10 +243,10 @@ def _held_out_words(material: Material, vocabulary: list[str] | None = None) -> 
     labels = material.labels
 
     def score_unseen(seen: Rows) -> Scores:
-        fitted_on = np.append(seen, np.ones(len(labels) - len(seen), dtype=bool))
-        return mean_difference_scores(counts[fitted_on], labels[fitted_on], material.n_emotions, counts[~fitted_on])
+        return mean_difference_scores(counts[seen], labels[seen], material.n_emotions, counts[~seen])
 
-    return cross_validated(score_unseen, material.graded.units)
+    units = material.graded.units
+    return cross_validated(score_unseen, units, n_extra=len(labels) - len(units))
 
 
 def _valences(material: Material) -> Float[Tensor, " emotion"]:

@@ -17,13 +17,12 @@ from mi_emotions.experiments.probes.result import Probes, ProbesNumbers
 from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.settings import with_keywords
 from mi_emotions.framework.study import Study
-from mi_emotions.materials.everyday import without_question
 from mi_emotions.methods.auroc import own_label_placements
 from mi_emotions.methods.grades import LabelGrades, grade_labels
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.models.logit_lens import logit_lens
 from mi_emotions.models.model import Model
-from mi_emotions.sae.tokens import capture_tokens
+from mi_emotions.sae.tokens import capture_tokens, cut_after_text
 from mi_emotions.store import Store
 
 MAX_CLUSTERS = 10
@@ -126,7 +125,7 @@ def _passage_table(job: Job[ProbesSettings], material: Material, fit: Fit) -> pd
     graded = material.graded
     names = material.emotions.names
     best_texts = np.nan_to_num(fit.held_out["tokens"], nan=-np.inf).argmax(0)
-    prompts = [without_question(graded.prompts[text]) for text in best_texts]
+    prompts = [cut_after_text(graded.prompts[text]) for text in best_texts]
     tokens = capture_tokens(job.model, prompts, fit.layer, job.store, "")
     rows = []
     for emotion, (residuals, positions) in enumerate(tokens.by_text()):
