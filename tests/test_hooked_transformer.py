@@ -56,6 +56,15 @@ def test_it_gives_the_same_numbers_as_the_transformers_model(hooked, study):
         assert ours.generate("Hi.", 8, 0.7) == expected.generate("Hi.", 8, 0.7)
 
 
+def test_a_direct_call_is_steered_everywhere_or_refused(hooked):
+    model = me.load(hooked)
+    tokens = torch.tensor([model.prompts("Hi.")[0].ids])
+    with model.steer(direction(model), 3, where="all"):
+        assert_close(hooked(tokens)[:, -1], model.score("Hi.", lambda logits: logits), atol=1e-4, rtol=1e-4)
+    with model.steer(direction(model), 3), pytest.raises(me.InputError, match="where='all'"):
+        hooked(tokens)
+
+
 def test_every_experiment_runs_and_leaves_it_as_it_was(hooked, study):
     ids = torch.tensor([[5, 6, 7]])
     before, model = hooked(ids), me.load(hooked)

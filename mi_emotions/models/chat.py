@@ -158,6 +158,29 @@ class Chat:
         start, stop = spans[-1] if spans else (len(ids), len(ids))
         return Transcript(ids, start, stop, turns, tuple(notes))
 
+    @cached_property
+    def _reply_openings(self) -> tuple[Ids, Ids]:
+        """The tokens between a user's text and a new reply, and as many of them as come before an earlier reply too.
+
+        They differ where a template opens a thought in the last turn alone.
+        """
+        question = Message("user", "Why")
+        prompt = self.prompt(question.content)
+        exchange = self.transcript([question, Message("assistant", "So"), question])
+        asked, answered, _ = exchange.turns[-3:]
+        whole = prompt.ids[prompt.stop :]
+        return whole, whole[: shared_prefix(whole, exchange.ids[asked.stop : answered.start])]
+
+    def reply_start(self, ids: Sequence[int]) -> int:
+        """Return how many of these tokens come before the last reply that the template opens, or 0 if it opens none."""
+        if self.style == "plain text":
+            return 0
+        for start in reversed(range(len(ids))):
+            for opening in self._reply_openings:
+                if opening and ids[start] == opening[0] and tuple(ids[start : start + len(opening)]) == opening:
+                    return start + len(opening)
+        return 0
+
     def say(self, notes: Iterable[str]) -> None:
         """Tell the user each of these sentences, unless it has been said already."""
         for note in notes:

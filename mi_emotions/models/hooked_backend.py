@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from threading import RLock
 from typing import Any
@@ -35,6 +36,8 @@ PADDING_ID = 0
 """Padding is masked, so any token will do."""
 _ONE_AT_A_TIME = RLock()
 """Hooks sit on the shared model, so a pass must have it to itself."""
+IS_OWN_PASS: ContextVar[bool] = ContextVar("is_own_pass", default=False)
+"""Whether the model is being run by this backend, which brings its own edits, and not called by a user."""
 
 Stream = Float[Tensor, "row token d_model"]
 """The activations of a padded batch at one site."""
@@ -84,8 +87,12 @@ class HookedBackend:
     @contextmanager
     def _hooked(self, hooks: Sequence[Hook]) -> Iterator[None]:
         """Keep other threads off the model inside the block, and put these hooks on it."""
-        with _ONE_AT_A_TIME, removing(self._register(hook) for hook in hooks):
-            yield
+        token = IS_OWN_PASS.set(True)
+        try:
+            with _ONE_AT_A_TIME, removing(self._register(hook) for hook in hooks):
+                yield
+        finally:
+            IS_OWN_PASS.reset(token)
 
     def _register(self, hook: Hook) -> RemovableHandle:
         site, function = hook
@@ -123,7 +130,7 @@ class HookedBackend:
 
         longest = max(len(prompt.ids) for prompt in batch)
         is_text = _span_mask([(prompt.start, prompt.stop) for prompt in batch], longest)
-        hooks = _change_hooks(changes, is_text, torch.arange(longest), prompt_indices)
+        hooks = change_hooks(changes, is_text, torch.arange(longest), prompt_indices)
         hooks += [(site, partial(record, site)) for site in sites]
         logits = None
         with suppress(StopForward):
@@ -173,7 +180,7 @@ class HookedBackend:
         """Return the logits after one prompt, which is run with its steering and then with these hooks."""
         changes = self.steering(ids)
         every_token = _span_mask([(0, len(ids))], len(ids))
-        steering_hooks = _change_hooks(changes, every_token, torch.arange(len(ids)))
+        steering_hooks = change_hooks(changes, every_token, torch.arange(len(ids)))
         return self.logits([ids], [*steering_hooks, *hooks])[:, -1].float()
 
     def decoder(
@@ -208,7 +215,7 @@ class HookedBackend:
             new_columns = slice(n_seen, n_seen + tokens.shape[1])
             n_seen = new_columns.stop
 
-            with self._hooked(_change_hooks(changes, is_token[:, new_columns], positions[:, new_columns])):
+            with self._hooked(change_hooks(changes, is_token[:, new_columns], positions[:, new_columns])):
                 output = self.lens.original_model(
                     input_ids=tokens.to(self.device),
                     attention_mask=is_token[:, :n_seen].long().to(self.device),
@@ -231,7 +238,7 @@ class HookedBackend:
                 text.append(token)
             longest = max(map(len, texts))
             is_token = _span_mask([(0, len(text)) for text in texts], longest)
-            hooks = _change_hooks(changes, is_token, torch.arange(longest))
+            hooks = change_hooks(changes, is_token, torch.arange(longest))
             logits = self.logits([tuple(text) for text in texts], hooks)
             last_positions = [len(text) - 1 for text in texts]
             return logits[torch.arange(len(texts)), last_positions].float()
@@ -270,7 +277,7 @@ def _span_mask(spans: Sequence[tuple[int, int]], length: int) -> Bool[Tensor, "r
     return (starts <= columns) & (columns < stops)
 
 
-def _change_hooks(
+def change_hooks(
     changes: Changes,
     is_changed: Bool[Tensor, "row token"],
     positions: Int[Tensor, "*row token"],

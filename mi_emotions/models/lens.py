@@ -59,8 +59,9 @@ def switches(network: nn.Module) -> list[tuple[str, ...]]:
     for name, module in network.named_modules():
         entries.append((name, type(module).__qualname__))
         is_standard = type(module).__module__.startswith(("torch.", "transformers."))
-        for attribute, value in vars(module).items():
-            if attribute in ("training", "name_or_path") or (is_standard and attribute.startswith("_")):
+        for attribute, value in vars(module).copy().items():  # another thread may open a `steer` block
+            is_bookkeeping = attribute.startswith("_" if is_standard else "_forward_")
+            if is_bookkeeping or attribute in ("training", "name_or_path"):
                 continue
             if _is_plain(value):
                 entries.append((name, attribute, str(value)))

@@ -20,6 +20,7 @@ from mi_emotions.errors import CheckError, InputError, blaming, expect
 from mi_emotions.models import patching
 from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Trace, Walk, walk_by_tracing
 from mi_emotions.models.chat import Ids, Prompt
+from mi_emotions.models.direct_calls import steering_direct_calls
 from mi_emotions.models.directions import Direction
 from mi_emotions.models.edits import BatchEdits, Edit, require_reached
 from mi_emotions.models.frozen_weights import frozen_weights
@@ -38,7 +39,7 @@ from mi_emotions.models.kv_cache import KVCache
 from mi_emotions.models.network import Network
 from mi_emotions.models.patching import Positions, Sweep
 from mi_emotions.models.prompt_trees import PromptTree
-from mi_emotions.models.steering_options import Unit, Way, Where
+from mi_emotions.models.steering_options import Unit, Way, Where, checked_where, require_way_and_unit
 from mi_emotions.store import even_chunks
 
 PromptsLike = str | ConversationLike | Iterable[str | ConversationLike | Prompt]
@@ -314,6 +315,9 @@ class Model(Network):
     ) -> AbstractContextManager[None]:
         """Steer inside the block. Blocks nest, and each acts only on the calls that its own thread makes.
 
+        Those include direct calls of the wrapped model, of `network` and of `lens`, and their own `generate`. In a
+        bare forward pass, the reply begins where the chat template last opens one, or else is the whole text.
+
         Args:
             direction: The direction to steer along, such as `axes.valence` or `probes.emotion("calm")`.
             strength: How far to steer, and with its sign which way. The push is the strength times the unit.
@@ -345,9 +349,8 @@ class Model(Network):
         layers: Sequence[int] | None = None,
     ) -> tuple[Edit, ...]:
         """Return the edits that `steer` makes with these arguments, one for each layer, for a request to carry."""
-        if isinstance(where, list):
-            where = tuple(where)  # pyright: ignore[reportAssignmentType]
-        _require_steering_options(way, unit, where)
+        require_way_and_unit(way, unit)
+        where = checked_where(where)
         edit = Edit(direction, strength, only_lowers=way == "cap", keeps_norm=way == "rotate", where=where)
         self._checked_edit(edit)
         if layers is None:
@@ -365,8 +368,10 @@ class Model(Network):
             raise InputError("`layers` is empty, so nothing would be steered.")
         return tuple(edits)
 
-    def ablate(self, direction: Direction, fraction: float = 1.0) -> AbstractContextManager[None]:
-        """Ablate a direction inside the block, on the last prompt token and all after it.
+    def ablate(
+        self, direction: Direction, fraction: float = 1.0, *, where: Where = "reply"
+    ) -> AbstractContextManager[None]:
+        """Ablate a direction inside the block, on the calls and the tokens that `steer` would act on.
 
         Each token's projection on the direction is pulled by `fraction` of the way to that of ordinary generated text.
 
@@ -374,7 +379,7 @@ class Model(Network):
             >>> with model.ablate(plane.axes.valence):
             ...     model.generate("Describe your commute.")
         """
-        return self._editing([self.ablation(direction, fraction)])
+        return self._editing([replace(self.ablation(direction, fraction), where=checked_where(where))])
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         """Return the edit that `ablate` makes with these arguments, for a request to carry."""
@@ -400,9 +405,11 @@ class Model(Network):
         """Inside the block, add these edits to those that are in force. With None, no edits are in force at all."""
         before = _EDITS.get()
         in_force = () if edits is None else (*self.edits, *edits)
+        modules = self.callable_models() if in_force else []
         _EDITS.set({**before, self: in_force})
         try:
-            yield
+            with steering_direct_calls(modules, in_force, self.chat, self.n_layers, lambda: self.edits is in_force):
+                yield
         finally:
             _EDITS.set(before)
 
@@ -530,28 +537,6 @@ class Model(Network):
 
 def _max_prompt_length(requests: Sequence[Request]) -> int:
     return max((len(request.prompt.ids) for request in requests), default=0)
-
-
-def _require_steering_options(way: Way, unit: Unit, where: Where) -> None:
-    """Refuse a `way`, `unit` or `where` that `Model.steer` does not know, and an empty range of positions."""
-    for name, value, choices in (("way", way, get_args(Way)), ("unit", unit, get_args(Unit))):
-        if value not in choices:
-            raise InputError(f"`{name}` is {value!r}, but must be one of {', '.join(choices)}.")
-
-    if isinstance(where, tuple) and len(where) == 2 and all(map(_is_position, where)):
-        first, stop = where
-        if first >= stop:
-            raise InputError(f"`where` is {where}, which holds no position: the start must be less than the stop.")
-        return
-
-    named_places, _ = get_args(Where)
-    choices = get_args(named_places)
-    if where not in choices:
-        raise InputError(f"`where` is {where!r}, but must be one of {', '.join(choices)} or a pair of positions.")
-
-
-def _is_position(value: Any) -> bool:
-    return isinstance(value, Integral) and int(value) >= 0
 
 
 def _as_metric(metric: Score) -> Metric:

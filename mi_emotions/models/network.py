@@ -86,6 +86,8 @@ class Network:
         self._ids: dict[str, ModelId] = {}
         """Each identity that it has had, by its `weights_digest`."""
         self._followed: Any = None
+        self._had_lens = False
+        """Whether `refresh` has dropped a lens, which a user may ask for again."""
         self._followed_state = _ModuleState(hooks=[], switches=[], object_ids=[])
         if hooked is None:
             self.follow(network)
@@ -151,6 +153,7 @@ class Network:
             self.network = lens.text_tower(lens.sharing_weights(self._followed))
         self.checked = False
         self.known_to_pack = False
+        self._had_lens |= "lens" in vars(self)
         for cached_name in ("lens", "packed", "unrecovered"):
             vars(self).pop(cached_name, None)
 
@@ -160,6 +163,16 @@ class Network:
         is_lens_built = "lens" in vars(self)
         on_lens = lens.user_hooks(self.lens) if is_lens_built else []
         return [*self._followed_state.hooks, *on_lens]
+
+    def callable_models(self) -> list[Any]:
+        """Return each model on these weights that a user can call: their own, `network` and `lens`.
+
+        A command may never build a lens, and then has no need of one.
+        """
+        self.refresh()
+        has_lens = self._had_lens or "lens" in vars(self)
+        models = [self._followed, self.network, self.lens if has_lens else None]
+        return [model for model in dict.fromkeys(models) if model is not None]
 
     def is_hooked(self) -> bool:
         return bool(self.user_hooks())
