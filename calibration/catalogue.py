@@ -1,9 +1,9 @@
 """Every world, by name."""
 
-from calibration import contrasts, features, intervals, planes, probes, steering
+from calibration import concepts, contrasts, features, intervals, planes, probes, steering
 
 WORLDS = {
     world.name: world
-    for module in (planes, features, contrasts, steering, probes, intervals)
+    for module in (planes, features, contrasts, steering, probes, concepts, intervals)
     for world in module.WORLDS
 }

@@ -15,7 +15,7 @@ from mi_emotions.experiments.steering.dose import candidate_layers, steer_dose
 from mi_emotions.experiments.steering.judging import AXES, REQUESTS, Judges
 from mi_emotions.experiments.steering.score import RANDOM_DIRECTIONS, describe_sweep, score_verdict
 from mi_emotions.experiments.steering.stories import steer_stories
-from mi_emotions.methods import effects
+from mi_emotions.methods import effects, rivals
 from mi_emotions.methods.axes import Axes, ReadoutSpec
 from mi_emotions.methods.trials import Intervention, TrialRunner
 from mi_emotions.models.edits import Edit
@@ -112,18 +112,23 @@ def stories(seed, count=12, r=0.9, **planted):
     )
 
 
-def effect(seed, **planted):
-    """Two-sided, as `me.effect` and `behaviour` are by default, on the 24 items that `behaviour` has."""
-    writer, intervention = (
-        Writer(seed, 24, **planted),
-        Intervention("valence", axes_at(13).valence, {}, REQUESTS["valence"]),
-    )
+def effect(seed, rival=False, **planted):
+    """Two-sided, as `me.effect` and `behaviour` are by default, on the 24 items that `behaviour` has.
+
+    The `rival` is the arousal axis, which moves the outcome by `leak`.
+    """
+    writer = Writer(seed, 24, **planted)
+    intervention = Intervention("valence", axes_at(13).valence, {}, REQUESTS["valence"])
     tuning, reported = effects.split(writer.prompts)
-    ranges = effects.fluent_ranges(writer, [intervention], tuning, [1, 2, 4, 8])[1]
+    _, ranges = effects.fluent_ranges(writer, [intervention], tuning, [1, 2, 4, 8])
     table, ranges = effects.dose_response(writer, ranges, reported)
+    ends = ranges[intervention].ends
+    if rival:
+        table = pd.concat([table, rivals.run_rivals(writer, intervention, [axes_at(13).arousal], ends, reported)])
     table["outcome"] = Reader().score("valence", table["text"])
+    verdict = effects.verdict("", effects.measure_response(table, "outcome", *ends, 0.01))
     return Draw(
-        {"effect": effects.verdict("", effects.measure_response(table, "outcome", *ranges[intervention].ends, 0.01))}
+        {"effect": verdict, "distinct": rivals.verdict("", verdict, rivals.measure_rivals(table, "outcome", *ends))}
     )
 
 
@@ -152,6 +157,8 @@ def score(seed, slope=None, noise=0.3, prompts=50):
 
 
 world = partial(World, "steering")
+rival_world = partial(World, "effect")
+rivalled = partial(effect, rival=True)
 OURS, THEIRS = "valence arousal", "study_valence study_arousal"
 FITTED = f"{OURS} independent"
 CLAIMS = f"{THEIRS} study_independent study_ablation"
@@ -192,6 +199,11 @@ WORLDS = [
         "effect", "a small effect on prompts that differ widely", partial(effect, gain=0.13, spread=8), weak="effect"
     ),
     World("effect", "an outcome that asking does not move", partial(effect, asking=0), weak="effect"),
+    rival_world("a rival that does little", partial(rivalled, gain=0.5, leak=0.1), true="distinct"),
+    rival_world("a rival that does as much", partial(rivalled, gain=0.5, leak=0.5), false="distinct"),
+    rival_world("a rival that does as much, the other way", partial(rivalled, gain=0.5, leak=-0.5), false="distinct"),
+    rival_world("an idle rival, and only lost fluency", partial(rivalled, harm=6, breaks=(-4.5, 40)), false="distinct"),
+    rival_world("a rival that does nearly as much", partial(rivalled, gain=0.5, leak=0.45), weak="distinct"),
     World("behaviour", "preferences follow pleasantness", partial(predicts, pleasant=1.5), true="predicts"),
     World("behaviour", "preferences follow another trait", partial(predicts, other=1.5), false="predicts"),
     World("behaviour", "preferences follow it a little", partial(predicts, pleasant=0.3), weak="predicts"),

@@ -21,7 +21,12 @@ from typing import Any, Literal, TypedDict
 '''
 NO_KEYWORDS = {"model", "out", "experiments", "sae"}
 """These are for the command line, or are arguments of the function itself."""
-WITHOUT_A_STUDY = {"effect": ["seed"], "geometry": ["seed", "columns"]}
+WITHOUT_A_STUDY = {
+    "effect": ["seed"],
+    "geometry": ["seed", "columns"],
+    "concept": ["seed", "columns"],
+    "scan": ["columns"],
+}
 """The few top-level settings of the functions that take no study."""
 
 

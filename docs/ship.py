@@ -56,7 +56,7 @@ def main(results: Path):
             result = with_outside_grade(result, envent)
         place = shipped.FOLDER / results.name / name
         shutil.rmtree(place, ignore_errors=True)
-        result.save(place)
+        result.replace(place)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from .experiments.behaviour.result import Behaviour as Behaviour
 from .experiments.behaviour.run import behaviour as behaviour
 from .experiments.circumplex.result import Circumplex as Circumplex
 from .experiments.circumplex.run import circumplex as circumplex
+from .experiments.concept.result import Concept as Concept
+from .experiments.concept.run import concept as concept
 from .experiments.effect.result import Effect as Effect
 from .experiments.effect.run import effect as effect
 from .experiments.features.result import Features as Features
@@ -18,6 +20,8 @@ from .experiments.probes.result import Probes as Probes
 from .experiments.probes.run import probes as probes
 from .experiments.sae.result import TrainedSae as TrainedSae
 from .experiments.sae.run import train_sae as train_sae
+from .experiments.scan.result import Scan as Scan
+from .experiments.scan.run import scan as scan
 from .experiments.steering.result import Steering as Steering
 from .experiments.steering.run import steering as steering
 from .framework.experiment import Code as Code

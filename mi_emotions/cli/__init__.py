@@ -3,7 +3,7 @@
 import atexit
 import gc
 
-from mi_emotions.cli import targets, texts, upkeep  # noqa: F401  (importing registers their commands)
+from mi_emotions.cli import own, targets, texts, upkeep  # noqa: F401  (importing registers their commands)
 from mi_emotions.cli.app import app
 
 

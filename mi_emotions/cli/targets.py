@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mi_emotions.models.sources import Source
 
 
-def _print_findings(all_findings: Sequence["Findings"], folder: Path) -> None:
+def print_findings(all_findings: Sequence["Findings"], folder: Path) -> None:
     """Print each result's findings, each distinct note, and the report's path. Only a launch's first process does."""
     if os.environ.get("RANK", "0") != "0":
         return
@@ -43,7 +43,7 @@ def _run(
         all_built_in = all(target.is_built_in for target in targets)
         with frozen_weights() if all_built_in else nullcontext():
             results = runner.run(targets, afresh)
-    _print_findings([Findings.of(result) for result in results], runner.folder)
+    print_findings([Findings.of(result) for result in results], runner.folder)
     return results
 
 
@@ -56,7 +56,7 @@ def _print_stored_or_run(study: Study, targets: Sequence[Experiment[Any, Any]]) 
     stored = noted_findings(study, targets, source.revision)
     if stored:
         all_findings, folder = stored
-        _print_findings(all_findings, folder)
+        print_findings(all_findings, folder)
     else:
         _run(study, targets, source=source)
 
@@ -107,8 +107,9 @@ def geometry(
     """Test for a circumplex in activations that were captured elsewhere."""
     from mi_emotions.experiments.geometry.activations import read_arrays
     from mi_emotions.experiments.geometry.run import geometry as run_geometry
-    from mi_emotions.framework.folders import Findings
+    from mi_emotions.framework.folders import Findings, folder_of
     from mi_emotions.framework.reporting import keep
+    from mi_emotions.models.aliases import location
 
     arrays = read_arrays(file)
     if remove_neutral and "neutral" not in arrays:
@@ -125,8 +126,10 @@ def geometry(
         seed=study.seed,
     )
     findings = Findings.of(result)
-    folder = keep(result, study.out, str(file.absolute().with_suffix("")))
-    _print_findings([findings], folder)
+    origin = str(file.absolute().with_suffix(""))
+    folder = folder_of(study.out, origin)
+    keep(result, folder, location(origin))
+    print_findings([findings], folder)
 
 
 @command()

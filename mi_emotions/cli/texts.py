@@ -25,12 +25,13 @@ if TYPE_CHECKING:
 AXES_OPTIONS = (*MODEL, *TABLES, "stories", "emotions", "ratings", "features.carry")
 LayerOption = Annotated[int | None, typer.Option(help="Use the axes of this layer.")]
 AxesOption = Annotated[Path | None, typer.Option(help="Use the axes of the circumplex result in this folder.")]
-Unchecked = Annotated[bool, typer.Option("--unchecked", help="Also use an axis that failed its own test.")]
+Unchecked = Annotated[bool, typer.Option("--unchecked", help="Also use an axis or concept that failed its own test.")]
 Valence = Annotated[float, typer.Option(help="In σ: negative is unpleasant.")]
 Arousal = Annotated[float, typer.Option(help="In σ: negative is calm.")]
 Emotion = Annotated[str | None, typer.Option(help="Add this emotion's vector, from the axes or else the probes.")]
+ConceptOption = Annotated[str | None, typer.Option(help="Add a concept of your own, by its name or its folder.")]
 Feature = Annotated[int | None, typer.Option(help="Add this SAE feature at its largest activation.")]
-Strength = Annotated[float, typer.Option(help="Multiplies --emotion and --feature.")]
+Strength = Annotated[float, typer.Option(help="Multiplies --emotion, --concept and --feature.")]
 
 
 def _as_typed(argument: str) -> str:
@@ -58,6 +59,9 @@ def read(
     probes: Annotated[
         str | None, typer.Option(help="Add a column for each of these emotions, as afraid,calm or all.")
     ] = None,
+    concept: Annotated[
+        str | None, typer.Option(help="Add a column for a concept of your own, by its name or its folder.")
+    ] = None,
     unchecked: Unchecked = False,
     axes: AxesOption = None,
     layer: LayerOption = None,
@@ -77,6 +81,8 @@ def read(
         raise InputError("--against takes a file's column of labels, or those of valence and arousal, such as V,A.")
     if not against and (labels or groups):
         raise InputError("--labels and --groups go with --against, which names the column of labels.")
+    if probes and concept:
+        raise InputError("Give --probes or --concept, not both.")
     source = Texts(items, [name for name in [*graded, groups] if name], study.columns)
     targets = _targets(source, graded, labels, groups) if graded else None
     outputs.require_free([(csv, outputs.CSV), (html, outputs.HTML)], [*source.files, *study.files])
@@ -85,7 +91,7 @@ def read(
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
-        for line in score_texts(bench, source, csv, html, probes, targets):
+        for line in score_texts(bench, source, csv, html, probes, targets, concept):
             print(line)
 
 
@@ -126,6 +132,7 @@ def generate(
     valence: Valence = 0,
     arousal: Arousal = 0,
     emotion: Emotion = None,
+    concept: ConceptOption = None,
     feature: Feature = None,
     strength: Strength = 1,
     axes: AxesOption = None,
@@ -143,7 +150,7 @@ def generate(
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
-        mix = bench.steering_mix(valence, arousal, emotion, feature, strength)
+        mix = bench.steering_mix(valence, arousal, emotion, feature, strength, concept)
         for direction, _ in mix:
             bench.say_whether_tested(direction, way, where)
         steerings = [mix]
@@ -171,6 +178,7 @@ def export(
     valence: Valence = 0,
     arousal: Arousal = 0,
     emotion: Emotion = None,
+    concept: ConceptOption = None,
     feature: Feature = None,
     strength: Strength = 1,
     axes: AxesOption = None,
@@ -178,15 +186,15 @@ def export(
     unchecked: Unchecked = False,
 ) -> None:
     """Write the direction that generate would use with these options."""
-    if not (valence or arousal or emotion or feature is not None):
-        raise InputError("Say what to export, with --valence, --arousal, --emotion or --feature.")
+    if not (valence or arousal or emotion or concept or feature is not None):
+        raise InputError("Say what to export, with --valence, --arousal, --emotion, --concept or --feature.")
     outputs.require_free([(file, (".gguf", ".safetensors"))], study.files)
 
     from mi_emotions.tasks.exporting import export as write
     from mi_emotions.tasks.workbench import Workbench
 
     with Workbench(study, axes, layer, unchecked) as bench, frozen_weights():
-        mix = bench.steering_mix(valence, arousal, emotion, feature, strength)
+        mix = bench.steering_mix(valence, arousal, emotion, feature, strength, concept)
         for direction, _ in mix:
             bench.say_whether_tested(direction)
         directions = [amount * direction for direction, amount in mix]

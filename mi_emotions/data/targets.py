@@ -41,7 +41,9 @@ class Targets:
     """The names that the user said are ours."""
 
 
-class _Cell(NamedTuple):
+class Cell(NamedTuple):
+    """What a row has in a column, and the words by which an error names that."""
+
     text: str
     place: str
 
@@ -58,7 +60,7 @@ def targets_of(
     mapping or a table holds ratings, by what they rate.
     """
     every_row = list(texts.rows())
-    cells_of = partial(_cells, texts, every_row)
+    cells_of = partial(column_cells, texts, every_row)
     rows = [row for row in every_row if row.text]
     units = [row.conversation if row.part else row.text for row in rows]
     if groups is not None:
@@ -99,7 +101,7 @@ def parsed_names(option: str) -> dict[str, str]:
 def _checked_names(names: Mapping[Any, str], labels: Sequence[str]) -> dict[str, str]:
     """Return the map in lower case. A name for a label that no text has is refused as a likely slip."""
     expect(names, Mapping, "names", "a dict from your labels to our emotions")
-    ours = {label(_as_cell(theirs)): label(str(name)) for theirs, name in names.items()}
+    ours = {label(as_cell(theirs)): label(str(name)) for theirs, name in names.items()}
     present = set(labels) - {""}
     for theirs in ours:
         if theirs not in present:
@@ -114,12 +116,12 @@ def listed(labels: Iterable[str], most: int = 20) -> str:
     return ", ".join(name[:40] for name in ordered[:most]) + rest
 
 
-def _ratings(cells: Sequence[_Cell], column: Column, title: str) -> Ratings:
+def _ratings(cells: Sequence[Cell], column: Column, title: str) -> Ratings:
     values = [math.nan if is_empty(cell.text) else unambiguous_number(*cell) for cell in cells]
     return Ratings(column if isinstance(column, str) else title, values)
 
 
-def _cells(texts: Texts, every_row: Sequence[TextRow], column: Column, what: str) -> list[_Cell]:
+def column_cells(texts: Texts, every_row: Sequence[TextRow], column: Column, what: str) -> list[Cell]:
     """Return the cell of each row that has text."""
     if isinstance(column, str):
         if fold(column) not in map(fold, texts.columns):
@@ -130,19 +132,19 @@ def _cells(texts: Texts, every_row: Sequence[TextRow], column: Column, what: str
         rows = "turns, one for each row that `read` gives" if texts.is_chat else "texts"
         raise InputError(f"There are {len(values):,} {what} for {texts.count:,} {rows}. Put None where there is none.")
     with_rows = enumerate(zip(values, every_row, strict=True))
-    return [_Cell(_as_cell(value), f"Item {index} of the {what}") for index, (value, row) in with_rows if row.text]
+    return [Cell(as_cell(value), f"Item {index} of the {what}") for index, (value, row) in with_rows if row.text]
 
 
-def _cell_in(row: TextRow, column: str) -> _Cell:
+def _cell_in(row: TextRow, column: str) -> Cell:
     """Return a row's cell in a column. Not every message need have one."""
     header = list(row.cells)
     if fold(column) not in map(fold, header):
-        return _Cell("", row.place)
+        return Cell("", row.place)
     name = header[find_column(header, column, row.place)]
-    return _Cell(row.cells[name], f"{row.place}, column {name!r}")
+    return Cell(row.cells[name], f"{row.place}, column {name!r}")
 
 
-def _as_cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     """Return a value from Python as a file would hold it. pandas turns whole numbers into floats beside a gap."""
     if pd.isna(value) is True:
         return ""

@@ -1,9 +1,10 @@
 """Texts to score, streamed from their files as often as needed, and written back with new columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mi_emotions.data import export, inputs, transcripts
 from mi_emotions.data.cells import fold
@@ -15,9 +16,17 @@ from mi_emotions.data.sources import names_a_file as names_a_file
 from mi_emotions.data.speakers import SIDES
 from mi_emotions.data.turn_tables import OUR_COLUMNS, SYSTEM_COLUMN, TOOLS_COLUMN
 from mi_emotions.errors import InputError
+from mi_emotions.files import digest
 
 Item = TextRow | Conversation
 """One thing to read: a text by itself, or a whole conversation."""
+
+
+class Chosen(NamedTuple):
+    """A text or a conversation, and those of its rows that are wanted."""
+
+    item: Item
+    rows: list[TextRow]
 
 
 class Texts:
@@ -46,6 +55,8 @@ class Texts:
         self._mapping = columns
         self.count = 0
         """The number of rows."""
+        self.roles: Counter[str] = Counter()
+        """The number of rows of each role. A text by itself has the empty one."""
         self.is_ascii = True
         """Whether all of the input that is written back is ASCII."""
         self.columns: dict[str, None] = {}
@@ -55,11 +66,10 @@ class Texts:
         self._file_column = self._unused_names(["file"], "input_") if len(self.files) > 1 else []
 
     def _survey_rows(self) -> None:
-        """Check every row, and fill in `count`, `is_ascii` and `columns`."""
+        """Check every row, and fill in `count`, `roles`, `is_ascii` and `columns`."""
         has_text = False
-        roles: set[str] = set()
         for row in self.rows():
-            roles.add(row.part.role if row.part else "")
+            self.roles[row.part.role if row.part else ""] += 1
             self.count += 1
             if row.text:
                 has_text = True
@@ -71,7 +81,7 @@ class Texts:
         if self.files and not has_text:
             raise InputError(f"Every text in {self.files[0].name} is empty; name the texts with --columns text=NAME.")
         for side, name in (self._mapping or {}).items():
-            if side in SIDES and side not in roles:
+            if side in SIDES and side not in self.roles:
                 raise InputError(f"--columns says that {name!r} is the {side}, but nobody of that name speaks.")
         for name in self._required:
             if fold(name) not in self._spellings:
@@ -88,9 +98,22 @@ class Texts:
             return inputs.iter_texts(self.files, self._required, self._mapping)
         return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._items, 1))
 
+    def identity_parts(self) -> list[Any]:
+        """Return a hash of each text or conversation, wherever it came from."""
+        return [digest(item.as_dict() if isinstance(item, Conversation) else item.text) for item in self]
+
+    def count_of(self, roles: Collection[str] | None) -> int:
+        """Return the number of rows of these roles, or of all. Texts by themselves always count."""
+        return sum(self.roles[role] for role in {"", *roles}) if roles else self.count
+
     def rows(self) -> Iterator[TextRow]:
         """Return a row for each text, and for each part of a conversation."""
         return (row for item in self for row in rows_of(item))
+
+    def chosen(self, roles: Collection[str] | None = None) -> Iterator[Chosen]:
+        """Yield each text, and each conversation with its rows of these roles, or of all."""
+        for item in self:
+            yield Chosen(item, [row for row in rows_of(item) if not (roles and row.part) or row.part.role in roles])
 
     def prompts(self) -> Iterator[str | Conversation]:
         """Yield each text or conversation that is not empty."""

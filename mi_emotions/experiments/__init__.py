@@ -10,6 +10,8 @@ from mi_emotions.experiments import (
     patching,
     steering,
     probes,
+    concept,
+    scan,
     effect,
     behaviour,
 )

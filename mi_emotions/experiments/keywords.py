@@ -142,6 +142,36 @@ class ProbesKeywords(StudyKeywords, total=False):
     """The components that hold this share of the neutral tokens' variance are projected out of steering vectors."""
 
 
+class ConceptKeywords(TypedDict, total=False):
+    name: str | None
+    """What to call the concept. Unset, that is its label, or else the name of its column."""
+    positive: str | None
+    """The label that has the concept, which is set against all others. Unset, it is told from the two labels."""
+    role: Literal["user", "assistant", "reasoning", "tool_call", "tool"] | None
+    """In conversations, read only the turns of this role."""
+    layer: int | None
+    """Read and steer at this layer. Unset, the best one is searched for."""
+    shuffles: int
+    """How many shuffles of the labels go through the same search."""
+    seed: int
+    """The seed of all sampling and resampling. The split of topics does not depend on it."""
+    columns: Any
+    """Your tables' own column names, as `text=body,emotion=labels.main`. `@file` stands for the file's name."""
+
+
+class ScanKeywords(TypedDict, total=False):
+    emotion: str | None
+    """The emotion to look for, among those of the probes. A concept needs none."""
+    role: Any
+    """Whose turns are scored: one or several of assistant, reasoning, tool_call, tool and user."""
+    false_alarms: float
+    """The share of conversations like the baseline's that may be flagged."""
+    passages: int
+    """How many of the highest turns are kept, with their context."""
+    columns: Any
+    """Your tables' own column names, as `text=body,emotion=labels.main`. `@file` stands for the file's name."""
+
+
 class EffectKeywords(TypedDict, total=False):
     strengths: Sequence[float] | None
     """Each is used with both signs until fluency breaks. Unset, they run from 5% to 80% of the residual's norm."""

@@ -70,6 +70,7 @@ class Actions:
                 about["probes"].append({"emotion": name, "grade": grade})
             of_the_axes = bench.emotions_of_the_axes()
             about["emotions"] += sorted(name for name in names if name.strip().lower() not in of_the_axes)
+        about["concepts"] = {name: concept.grade_of(name) for name, concept in self.session.concepts.items()}
         if "features" in self.session.at_hand:
             about["features"] = bench.sae.d_sae
         yield about | {
@@ -199,16 +200,20 @@ class Actions:
             self._require("axes")
         if uses_probe:
             self._require("probes")
+        if steer.concept and steer.concept not in self.session.concepts:
+            raise InputError(f"There is no concept {steer.concept!r} on this page.")
         if steer.feature is not None:
             self._require("features")
         mix = self.bench.steering_mix(**steer.model_dump())
         return [(direction, amount) for direction, amount in mix if amount]
 
     def _slider_directions(self, view: TabState) -> dict[str, "Direction"]:
-        """Return the direction of each slider that has one. That of `strength` is the emotion, or else the feature."""
+        """Return the direction of each slider that has one. That of `strength` is the emotion, concept or feature."""
         labels = self.session.steerable if "axes" in self.session.at_hand else ()
         unit_steers = {label: Steer.model_validate({label: 1}) for label in labels}
-        unit_steers["strength"] = Steer(emotion=view.steer.emotion, feature=view.steer.feature)
+        unit_steers["strength"] = Steer(
+            emotion=view.steer.emotion, concept=view.steer.concept, feature=view.steer.feature
+        )
         directions: dict[str, Direction] = {}
         for name, steer in unit_steers.items():
             mix = self._steering_mix(steer)

@@ -18,6 +18,7 @@ class Steer(BaseModel):
     valence: FiniteFloat = 0
     arousal: FiniteFloat = 0
     emotion: str | None = None
+    concept: str | None = None
     feature: int | None = None
     strength: FiniteFloat = 1
 

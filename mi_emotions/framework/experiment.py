@@ -53,6 +53,7 @@ class Code(Generic[R]):
         panels: The plots of `compare`.
         prepare: Takes the `Runner` before anything is computed, to refuse early what would fail late.
         across: Gives more blocks for `compare`, from every model's result.
+        method: Says what was done for a result, in sentences for its paragraph of methods.
     """
 
     run: Callable[["Job[Any]"], R]
@@ -62,6 +63,7 @@ class Code(Generic[R]):
     panels: Sequence[Panel] = ()
     prepare: Callable[["Runner"], object] = lambda runner: None
     across: Callable[[Mapping[str, R]], Sequence["Block"]] = lambda results: ()
+    method: Callable[[R], str] = lambda result: ""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class BuiltIn(Generic[R]):
     """The `Code` of a built-in experiment, which is imported only when it is needed, since torch takes seconds.
 
     Its package has three modules. `run` has `run`, and may have `prepare`. `result` has the class that is named here.
-    `report` has `blocks`, and may have `summary`, `PANELS` and `across`.
+    `report` has `blocks` and `method`, and may have `summary`, `PANELS` and `across`.
     """
 
     package: str
@@ -91,6 +93,7 @@ class BuiltIn(Generic[R]):
             panels=getattr(report, "PANELS", Code.panels),
             prepare=getattr(run, "prepare", Code.prepare),
             across=getattr(report, "across", Code.across),
+            method=report.method,
         )
 
 

@@ -9,10 +9,9 @@ from mi_emotions.data.export import from_csv
 from mi_emotions.errors import InputError
 from mi_emotions.files import write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.framework.folders import REPORT, Findings, folder_of, note_findings, result_folders
+from mi_emotions.framework.folders import REPORT, Findings, note_findings, result_folders
 from mi_emotions.framework.records import RECORD, read_record
 from mi_emotions.framework.results import SECTION, Result, provenance, require_intact
-from mi_emotions.models.aliases import location
 from mi_emotions.report.blocks import Section, Table
 from mi_emotions.report.page import Chapter, report
 from mi_emotions.report.stored import chapter_to_bytes, read_chapter
@@ -68,14 +67,14 @@ def _stored_chapter(place: Path) -> Chapter:
     return Chapter(record.model, list(record.verdicts.values()), record.notes, section, quotes_the_user=True)
 
 
-def keep(result: Result[Any], out: str, origin: str) -> Path:
-    """Store a result that no model of ours made, write the report, and return the folder of both.
+def keep(result: Result[Any], folder: Path, location: str) -> None:
+    """Store a result that needs more than a `Study` in a model's folder, unless it is there, and write the report.
 
-    The folder lies under `out`, and is named after `origin`: the path that the activations came from.
+    `location` is where the model or the activations came from.
     """
-    folder = folder_of(out, origin)
     place = folder / result.experiment
-    record = result.record.model_copy(update={"inputs": {"model": location(origin)}})
+    inputs = (result.record.inputs or {}) | {"model": location}
+    record = result.record.model_copy(update={"inputs": inputs})
     is_stored = result.is_whole(place) and read_record(place / RECORD).origin == record.origin
     if not is_stored:
         with_inputs = replace(result, record=record)  # pyright: ignore[reportArgumentType]
@@ -83,4 +82,3 @@ def keep(result: Result[Any], out: str, origin: str) -> Path:
         if moved_to:
             log.warning("The earlier %s result was moved to %s", result.experiment, moved_to)
     write_report(folder)
-    return folder

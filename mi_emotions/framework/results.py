@@ -22,11 +22,13 @@ from mi_emotions.files import digest, file_digest, write_atomically
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.framework.migration import unstamped_plots
 from mi_emotions.framework.origins import Json, withheld
+from mi_emotions.framework.paragraph import methods_text
 from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, StoredFile, TableLabels, read_record
 from mi_emotions.framework.shipped import shipped_place
 from mi_emotions.framework.tables import flattened, read_table, text_columns
 from mi_emotions.identity import identity
 from mi_emotions.methods.verdicts import Verdict
+from mi_emotions.models.directions import Direction, directions_to_bytes
 from mi_emotions.models.model import Model
 from mi_emotions.report import page
 from mi_emotions.report.blocks import Block, Fold, Section, Table
@@ -37,6 +39,10 @@ STAGING = ".partial-result-"
 """The prefix of a folder in which a result is being written."""
 SECTION = "section.json"
 """The file that keeps the section of a researcher's own experiment, for reports that are written without its code."""
+METHODS = "methods.txt"
+PAGE = "page.html"
+FREE_TO_CHANGE = (INPUTS, "README.md", METHODS, PAGE)
+"""The files that a user may withhold or edit, and without which a result still opens."""
 
 
 class Numbers(BaseModel):
@@ -109,7 +115,8 @@ class _Frozen:
 class Result(_Frozen, Generic[N]):
     """What an experiment returns: a record, typed numbers and tables.
 
-    A subclass is a frozen dataclass, each of whose DataFrames and Series is stored as the CSV file of its name.
+    A subclass is a frozen dataclass, each of whose DataFrames and Series is stored as the CSV file of its name, and
+    each of whose `Direction`s as the safetensors file of its name.
 
     Example:
         >>> class Mine(me.Result[MyNumbers]):
@@ -171,6 +178,7 @@ class Result(_Frozen, Generic[N]):
         if self.figures.get("in_sample"):
             blocks.append(page.IN_SAMPLE)
         blocks.extend(experiment.code.blocks(self))
+        blocks.append(Fold("Methods, to paste into a paper", self.methods().split("\n\n")))
         blocks.append(provenance(record))
 
         # The stamp covers all that decides the plots. The code that draws a built-in experiment is in the package.
@@ -182,6 +190,11 @@ class Result(_Frozen, Generic[N]):
     def html(self) -> str:
         """Return its report, as one page that opens offline."""
         return page.report([self.chapter()])
+
+    def methods(self) -> str:
+        """Return a paragraph of methods to paste into a paper, followed by the verdicts' rules and the settings."""
+        experiment = EXPERIMENTS.get(self.experiment)
+        return methods_text(self.record, experiment.code.method(self) if experiment else "")
 
     def _repr_html_(self) -> str:
         return in_notebook(self.html())
@@ -196,7 +209,7 @@ class Result(_Frozen, Generic[N]):
         return {}
 
     def save(self, folder: str | Path) -> Path | None:
-        """Write the result to a folder of its own.
+        """Write the result to a folder of its own: its tables, directions, plots, page and paragraph of methods.
 
         An earlier result there is moved aside. Return the place that it was moved to, or None if there was none.
         """
@@ -204,16 +217,21 @@ class Result(_Frozen, Generic[N]):
         is_occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
         if is_occupied and not _files_of(folder):
             raise InputError(f"{folder} holds other files. Save a result to a folder of its own.")
-        return self.replace(folder)
+        return self.replace(folder, drawn=True)
 
-    def replace(self, folder: Path) -> Path | None:
+    def replace(self, folder: Path, drawn: bool = False) -> Path | None:
         """Do as `save` does, in a folder that is known to be ours even if its record is damaged.
 
-        The files are all written to a staging folder first, and only then moved into place.
+        Unless it is to be `drawn`, its plots and page are left to the model's report. The files are all written to a
+        staging folder first, and only then moved into place.
         """
         tables = {f"{name}.csv": flattened(table) for name, table in self._tables().items()}
         contents = {name: to_csv(frame) for name, (frame, _) in tables.items()}
+        for name, value in vars(self).items():
+            if isinstance(value, Direction):
+                contents[f"{name}.safetensors"] = directions_to_bytes([value])
         contents |= self.other_files()
+        contents[METHODS] = self.methods().encode()
         if self.record.inputs:
             contents[INPUTS] = to_json(self.record.inputs, indent=1)
 
@@ -221,10 +239,12 @@ class Result(_Frozen, Generic[N]):
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{STAGING}{folder.name}-") as scratch:
             staged = Path(scratch, "new")
             staged.mkdir()
+            if drawn:
+                contents[PAGE] = page.report([self.chapter(staged)]).encode()
             files = _write_files(staged, contents, tables)
             record = self.record.model_copy(update={"files": files})
             write_atomically(staged / RECORD, record.to_bytes())
-            moved_to = move_aside(folder, contents)
+            moved_to = move_aside(folder, [*contents, *(path.name for path in staged.iterdir())])
             move_result(staged, folder)
         return moved_to
 
@@ -237,10 +257,10 @@ class Result(_Frozen, Generic[N]):
             value = getattr(self, field.name)
             if isinstance(value, pd.DataFrame | pd.Series):
                 tables[field.name] = value
-            elif value is not field.default and not stores_other_files:
+            elif value is not field.default and not isinstance(value, Direction) and not stores_other_files:
                 raise InputError(
                     f"{type(self).__name__}.{field.name} is a {type(value).__name__}, which cannot be stored: make it "
-                    "a DataFrame, or one of the result's numbers."
+                    "a DataFrame, a Direction, or one of the result's numbers."
                 )
         return tables
 
@@ -275,16 +295,23 @@ class Result(_Frozen, Generic[N]):
             raise InputError(f"{folder} holds a {record.experiment} result, which {cls.__name__} cannot open.")
         require_intact(folder, record)
 
-        tables = {}
-        for field in fields(cls):  # pyright: ignore[reportArgumentType]
-            file_name = f"{field.name}.csv"
-            if file_name in record.files:
-                tables[field.name] = read_table(folder / file_name, record.files[file_name])
         cls.numbers_in(record)  # so that a record that lacks some numbers is refused now
         try:
-            return cls(record, **tables, **cls.other_fields(folder, record))
+            return cls(record, **cls._read_fields(folder, record))
         except TypeError as error:
             raise DamagedResult(f"{folder / RECORD} is damaged: it does not list all of its files.") from error
+
+    @classmethod
+    def _read_fields(cls, folder: Path, record: Record) -> dict[str, Any]:
+        values = dict(cls.other_fields(folder, record))
+        for field in fields(cls):  # pyright: ignore[reportArgumentType]
+            table = f"{field.name}.csv"
+            direction = f"{field.name}.safetensors"
+            if table in record.files:
+                values[field.name] = read_table(folder / table, record.files[table])
+            elif direction in record.files and field.name not in values:
+                values[field.name] = Direction.load(folder / direction)
+        return values
 
 
 def _write_files(
@@ -308,7 +335,7 @@ def require_intact(folder: Path, record: Record) -> None:
     """Raise `DamagedResult` if a file that the record lists is missing from the folder, or has changed."""
     for name, stored in record.files.items():
         is_intact = (folder / name).is_file() and file_digest(folder / name) == stored.checksum
-        if not is_intact and name not in (INPUTS, "README.md"):  # the first may be withheld, the second edited
+        if not is_intact and name not in FREE_TO_CHANGE:
             raise DamagedResult(f"{folder / name} is missing or damaged.")
 
 

@@ -16,7 +16,7 @@ from mi_emotions.framework.experiment import EXPERIMENTS, Experiment, R
 from mi_emotions.framework.job import compute, require_layers, study_with
 from mi_emotions.framework.origins import input_hashes, settings_of, withheld
 from mi_emotions.framework.records import INPUTS, RECORD, DamagedResult, Record, read_record
-from mi_emotions.framework.results import STAGING, free_place, move_aside, move_result
+from mi_emotions.framework.results import STAGING, Result, free_place, move_aside, move_result
 from mi_emotions.framework.study import Study
 from mi_emotions.models.aliases import full_name
 from mi_emotions.models.hardware import pick_device
@@ -87,8 +87,7 @@ class Runner:
         """
         for target in targets:
             if afresh or not self._find(target):
-                if not self.can_write:
-                    raise InputError(f"{self.folder} cannot be written to. Name another place with --out.")
+                self.require_writable()
                 target.code.prepare(self)
         try:
             return [self._result(target, targets, afresh) for target in targets]
@@ -101,6 +100,16 @@ class Runner:
         result = self._result(experiment, [], afresh=False, displace=False)
         self._write_report()
         return result
+
+    def require_writable(self) -> None:
+        if not self.can_write:
+            raise InputError(f"{self.folder} cannot be written to. Name another place with --out.")
+
+    def keep(self, result: Result[Any]) -> None:
+        """Store a result that was computed from more than the `Study`, such as a concept, and write the report."""
+        if self._is_writer():
+            with self._lock():
+                reporting.keep(result, self.folder, self.source.location)
 
     def _result(
         self,

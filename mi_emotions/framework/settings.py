@@ -142,10 +142,15 @@ def _split_at_commas(value: Any) -> Any:
     return value
 
 
+def _as_label(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 COMMAS = BeforeValidator(_split_at_commas)
 """Lets a list be given as one text with commas, as on the command line."""
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, to_lower=True)]
+Role = Annotated[Literal["user", "assistant", "reasoning", "tool_call", "tool"], BeforeValidator(_as_label)]
 WordList = Annotated[list[Text], COMMAS, Field(min_length=1)]
 Prompts = Annotated[Literal["bundled"] | list[Text], table(_read_prompts, _prompts, texts=True)]
 AnyLayer = Annotated[Annotated[int, Field(ge=0)] | None, LayerMark()]

@@ -13,6 +13,7 @@ READERS = {
     "reader": "The text reader",
     "tokens": "The token probes",
     "axes": "The axes",
+    "concept": "The concept's reader",
     "answer": "The model's own answer",
     "words": "Word counts",
 }

@@ -1,13 +1,13 @@
 """Several ways to score a text, from as few forward passes as they allow: one for each different question."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mi_emotions.data.conversations import Conversation
-from mi_emotions.data.texts import Item
+from mi_emotions.data.texts import Chosen
 from mi_emotions.errors import blaming
-from mi_emotions.methods.readouts import Pooled, pool, pool_forks
+from mi_emotions.methods.readouts import Asked, Pooled
 from mi_emotions.models.chat import Prompt
 from mi_emotions.models.model import Model
 from mi_emotions.models.prompt_trees import PromptTree
@@ -25,24 +25,34 @@ class Scoring(NamedTuple):
     """A function from the readouts at `layers` to named tensors, each with a row for each text."""
 
 
-class Asked(NamedTuple):
-    """The prompts of a batch, which has either texts or conversations."""
-
-    texts: list[Prompt]
-    conversations: list[PromptTree]
-
-
-def prompts_of(model: Model, items: Iterable[Item], askings: Sequence[Asking]) -> Asked:
-    """Return the prompts that ask each question in turn about each text that is not empty, or each readable part."""
-    asked = Asked([], [])
-    for item in items:
+def prompts_of(model: Model, chosen: Iterable[Chosen], askings: Sequence[Asking]) -> Asked:
+    """Return the prompts that ask each question in turn about each of the rows that has text."""
+    texts: list[Prompt] = []
+    conversations: list[PromptTree] = []
+    for item, rows in chosen:
         if isinstance(item, Conversation):
-            parts = [part for part in item.parts() if part.is_readable]
-            asked.conversations.append(turn_prompts(model.chat, item, parts, askings))
+            parts = [row.part for row in rows if row.part and row.text]
+            if parts:
+                conversations.append(turn_prompts(model.chat, item, parts, askings))
         elif item.text:
             with blaming(item.place):
-                asked.texts.extend(model.chat.prompt(item.text, None, *asking) for asking in askings)
-    return asked
+                texts.extend(model.chat.prompt(item.text, None, *asking) for asking in askings)
+    return Asked(texts, conversations)
+
+
+def in_batches(chosen: Iterable[Chosen], n_rows: int) -> Iterator[list[Chosen]]:
+    """Yield batches of this many rows. A batch runs over by the rest of its last conversation."""
+    batch: list[Chosen] = []
+    n_taken = 0
+    for one in chosen:
+        batch.append(one)
+        n_taken += len(one.rows)
+        if n_taken >= n_rows:
+            yield batch
+            batch = []
+            n_taken = 0
+    if batch:
+        yield batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +73,7 @@ class Questionnaire:
 
     def ask(self, model: Model, asked: Asked) -> Tensors:
         """Run the prompts that `prompts_of` made for `askings`, and score them."""
-        if asked.conversations:
-            return self.score(pool_forks(model, asked.conversations, self.layers))
-        return self.score(pool(model, asked.texts, self.layers))
+        return self.score(asked.pool(model, self.layers))
 
     def score(self, pooled: Pooled) -> Tensors:
         """Return what all the scorings make of those prompts' readouts at `layers`."""

@@ -4,7 +4,7 @@ There are two such readouts. The token mean is the mean over the text's own toke
 of a prompt that asks for the text's feeling and then begins the answer with a cue.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -43,18 +43,33 @@ class Pooled(NamedTuple):
         return self.last if readout == "cued" else self.mean
 
 
-@frozen_weights()
+class Asked(NamedTuple):
+    """The prompts of a batch, which has either texts or conversations."""
+
+    texts: Sequence[Prompt] = ()
+    conversations: Sequence[PromptTree] = ()
+
+    def walk(self, model: Model, layers: Sequence[int]) -> Walk:
+        """Yield the activations of each text, or of each fork of the conversations, with its index."""
+        if self.conversations:
+            return model.walk(self.conversations, layers)
+        return ((index, TextResiduals.of(self.texts[index], trace)) for index, trace in model.trace(self.texts, layers))
+
+    @frozen_weights()
+    def pool(self, model: Model, layers: Sequence[int]) -> Pooled:
+        """Return both readouts of each of them at these layers, in order, from one forward pass."""
+        n_prompts = len(self.texts) + sum(len(tree.forks) for tree in self.conversations)
+        return pooled(self.walk(model, layers), n_prompts, len(layers), model)
+
+
 def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> Pooled:
     """Return both readouts of each prompt at these layers, from one forward pass."""
-    traces = model.trace(prompts, layers)
-    walk = ((index, TextResiduals.of(prompts[index], trace)) for index, trace in traces)
-    return pooled(walk, len(prompts), len(layers), model)
+    return Asked(texts=prompts).pool(model, layers)
 
 
-@frozen_weights()
 def pool_forks(model: Model, trees: Sequence[PromptTree], layers: Sequence[int]) -> Pooled:
     """Return both readouts of each fork of these trees, in order."""
-    return pooled(model.walk(trees, layers), sum(len(tree.forks) for tree in trees), len(layers), model)
+    return Asked(conversations=trees).pool(model, layers)
 
 
 def pooled(walk: Walk, n_prompts: int, n_layers: int, model: Model) -> Pooled:
@@ -85,17 +100,25 @@ class Readouts:
     def last(self, layer: int) -> Float[Tensor, "prompt d_model"]:
         return gather(self.shards, f"last.{layer}")
 
+    def of(self, readout: str, layer: int) -> Float[Tensor, "prompt d_model"]:
+        """Return the last token for the `cued` readout, and the token mean for any other."""
+        return self.last(layer) if readout == "cued" else self.mean(layer)
 
-@frozen_weights()
+
 def capture(model: Model, prompts: Sequence[Prompt], store: Store, label: str) -> Readouts:
     """Return both readouts of each prompt at every layer. They are computed once, and then kept in the store."""
-    shards = store.shards("readouts", partial(_every_layer, model), chunks(prompts, SHARD_PROMPTS), label)
-    return Readouts(shards)
+    return capture_batches(model, map(Asked, chunks(prompts, SHARD_PROMPTS)), store, label)
 
 
-def _every_layer(model: Model, prompts: Sequence[Prompt]) -> Tensors:
+@frozen_weights()
+def capture_batches(model: Model, batches: Iterable[Asked], store: Store, label: str) -> Readouts:
+    """Do as `capture` does, with a file for each batch of texts or conversations."""
+    return Readouts(store.shards("readouts", partial(_every_layer, model), batches, label))
+
+
+def _every_layer(model: Model, asked: Asked) -> Tensors:
     layers = range(model.n_layers)
-    both = pool(model, prompts, layers)
+    both = asked.pool(model, layers)
     tensors: Tensors = {}
     for readout, activations in both._asdict().items():
         for layer in layers:

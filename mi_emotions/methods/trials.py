@@ -52,7 +52,7 @@ class Trial:
     axis: str
     """The name of the intervention."""
     condition: str
-    """The kind of trial: `baseline`, `steer`, `ablate`, `ask`, or `random` for a control direction."""
+    """The kind of trial: `baseline`, `steer`, `ablate`, `ask`, `rival`, or `random` for a control direction."""
     strength: float
     seed: int
     """The seed that the reply is sampled with, which is also the key of the prompt."""

@@ -9,12 +9,15 @@ from jaxtyping import Float
 from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
+from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 
 from mi_emotions.methods.folds import Rows, cross_validated
 
 MAX_WORDS = 4096
 RIDGE_FOLDS = 8
+MIN_LEAF = 3
+"""The fewest texts that a tree may set apart."""
 
 
 class WordCounts:
@@ -62,3 +65,28 @@ def held_out_word_scores(
         return ridge.predict(counts[~seen]).reshape(-1, targets.shape[1])
 
     return cross_validated(score_unseen, units, RIDGE_FOLDS, len(texts) - len(units)) + targets.mean(0)
+
+
+def held_out_surface_scores(
+    texts: Sequence[str], labels: Float[np.ndarray, " text"], folds: np.ndarray
+) -> dict[str, Float[np.ndarray, " text"]]:
+    """Return each text's label as its surface predicts it, from the other folds.
+
+    There are three predictions: from all `words`, from the single `best_word`, which a ridge would water down, and
+    from its `length`, which need not act in a straight line.
+    """
+    has_word = WordCounts.tf_idf(texts).sparse(texts) > 0
+    lengths = np.array([[len(text), len(text.split())] for text in texts])
+
+    def by_tree(features: Any, depth: int) -> Float[np.ndarray, " text"]:
+        def score_unseen(seen: Rows) -> Float[np.ndarray, " unseen"]:
+            tree = DecisionTreeRegressor(max_depth=depth, min_samples_leaf=MIN_LEAF, random_state=0)
+            return tree.fit(features[seen], labels[seen] - labels[seen].mean()).predict(features[~seen])
+
+        return cross_validated(score_unseen, folds) + labels.mean()
+
+    return {
+        "words": held_out_word_scores(texts, labels[:, None], folds)[:, 0],
+        "best_word": by_tree(has_word, depth=1),
+        "length": by_tree(lengths, depth=3),
+    }

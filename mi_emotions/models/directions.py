@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors.torch
 import torch
@@ -95,6 +95,28 @@ class Direction:
         return cls.along(name, steps[layer], layer, model)
 
 
+class HasDirection(Protocol):
+    """A result that stands for one direction, as a concept does."""
+
+    @property
+    def direction(self) -> Direction: ...
+
+
+DirectionLike = Direction | HasDirection
+
+
+def as_direction(given: DirectionLike, argument: str = "direction") -> Direction:
+    """Return a direction as it is, or a concept's own. Anything else is refused, under the name of the `argument`."""
+    direction: Any = getattr(given, "direction", given)
+    return expect(direction, Direction, argument, "a Direction, such as axes.valence, or a concept")
+
+
+def as_directions(given: DirectionLike | Sequence[DirectionLike], argument: str) -> list[Direction]:
+    """Do as `as_direction` does, for one or for a list."""
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    return [as_direction(one, argument) for one in listed]
+
+
 def steps_by_layer(directions: Sequence[Direction]) -> dict[int, Float[Tensor, " d_model"]]:
     """Return what strength 1 of all these directions adds at each of their layers, from the first layer to the last."""
     totals = {}
@@ -104,21 +126,23 @@ def steps_by_layer(directions: Sequence[Direction]) -> dict[int, Float[Tensor, "
     return totals
 
 
-def save_directions(directions: Sequence[Direction], path: Path) -> None:
-    """Write one model's directions to a safetensors file, which holds the sum of their steps at each layer.
-
-    An existing file is replaced only if it too holds directions.
-    """
+def directions_to_bytes(directions: Sequence[Direction]) -> bytes:
+    """Return the content of a safetensors file that holds the sum of one model's directions' steps at each layer."""
     distinct_names = dict.fromkeys(direction.name for direction in directions)
     metadata = {
         "format_version": "1",
         "name": ", ".join(distinct_names),
         "model": json.dumps(asdict(directions[0].model)),
     }
+    steps = {HookSite(layer).hook_name: step for layer, step in steps_by_layer(directions).items()}
+    return safetensors.torch.save(steps, metadata)
+
+
+def save_directions(directions: Sequence[Direction], path: Path) -> None:
+    """Write that file. An existing one is replaced only if it too holds directions."""
     if path.suffix != ".safetensors" or (path.exists() and not _holds_directions(path)):
         raise InputError(f"{path.name} must end in .safetensors, and may replace only another direction.")
-    steps = {HookSite(layer).hook_name: step for layer, step in steps_by_layer(directions).items()}
-    write_atomically(path, safetensors.torch.save(steps, metadata))
+    write_atomically(path, directions_to_bytes(directions))
 
 
 def _holds_directions(path: Path) -> bool:

@@ -21,7 +21,7 @@ from mi_emotions.models import patching
 from mi_emotions.models.backend import Backend, Branch, Changes, Metric, Trace, Walk, walk_by_tracing
 from mi_emotions.models.chat import Ids, Prompt
 from mi_emotions.models.direct_calls import steering_direct_calls
-from mi_emotions.models.directions import Direction
+from mi_emotions.models.directions import Direction, DirectionLike, as_direction
 from mi_emotions.models.edits import BatchEdits, Edit, require_reached
 from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.generation import (
@@ -305,7 +305,7 @@ class Model(Network):
 
     def steer(
         self,
-        direction: Direction,
+        direction: DirectionLike,
         strength: float,
         *,
         way: Way = "add",
@@ -319,7 +319,7 @@ class Model(Network):
         bare forward pass, the reply begins where the chat template last opens one, or else is the whole text.
 
         Args:
-            direction: The direction to steer along, such as `axes.valence` or `probes.emotion("calm")`.
+            direction: The direction to steer along, such as `axes.valence`, `probes.emotion("calm")` or a concept.
             strength: How far to steer, and with its sign which way. The push is the strength times the unit.
             way: `add` the push; `rotate`, which adds it and restores each token's norm; `set` the projection to that
                 of ordinary text plus the push; or `cap` it there.
@@ -334,7 +334,7 @@ class Model(Network):
             >>> with model.steer(plane.axes.valence, -2):
             ...     model.generate("Describe your commute.")
         """
-        edits = self.steering_edits(direction, strength, way=way, where=where, unit=unit, layers=layers)
+        edits = self.steering_edits(as_direction(direction), strength, way=way, where=where, unit=unit, layers=layers)
         return self._editing(edits)
 
     @frozen_weights()
@@ -369,7 +369,7 @@ class Model(Network):
         return tuple(edits)
 
     def ablate(
-        self, direction: Direction, fraction: float = 1.0, *, where: Where = "reply"
+        self, direction: DirectionLike, fraction: float = 1.0, *, where: Where = "reply"
     ) -> AbstractContextManager[None]:
         """Ablate a direction inside the block, on the calls and the tokens that `steer` would act on.
 
@@ -379,7 +379,8 @@ class Model(Network):
             >>> with model.ablate(plane.axes.valence):
             ...     model.generate("Describe your commute.")
         """
-        return self._editing([replace(self.ablation(direction, fraction), where=checked_where(where))])
+        edit = self.ablation(as_direction(direction), fraction)
+        return self._editing([replace(edit, where=checked_where(where))])
 
     def ablation(self, direction: Direction, fraction: float) -> Edit:
         """Return the edit that `ablate` makes with these arguments, for a request to carry."""
@@ -387,13 +388,16 @@ class Model(Network):
         ordinary_mean = self.reference_activations[direction.layer].mean(0)
         return replace(edit, centre=float(ordinary_mean @ direction.vector))
 
-    def _checked_edit(self, edit: Edit) -> Edit:
-        """Return the edit as it is, after checking that its direction fits this model and its amounts are finite."""
-        direction = expect(edit.direction, Direction, "direction", "a Direction, such as axes.valence")
+    def require_direction(self, direction: Direction) -> None:
+        """Refuse a direction that was made on another model, or does not fit this one."""
         self.require_own(direction.model, f"The direction {direction.name!r}")
         self.require_layer(direction.layer)
         if direction.vector.shape != (self.d_model,):
             raise InputError(f"The direction has shape {tuple(direction.vector.shape)}, unlike {self.id}.")
+
+    def _checked_edit(self, edit: Edit) -> Edit:
+        """Return the edit as it is, after checking that its direction fits this model and its amounts are finite."""
+        self.require_direction(edit.direction)
         for amount in (edit.strength, edit.ablation):
             expect(amount, Real | Tensor, "strength", "a number")
             if not isfinite(amount):

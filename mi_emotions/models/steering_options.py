@@ -1,7 +1,7 @@
 """The options of `Model.steer`, which explains each value. They are settings too, so this module imports no torch."""
 
 from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from mi_emotions.errors import InputError
 
@@ -32,7 +32,7 @@ def checked_where(where: Any) -> Where:
     choices = get_args(named_places)
     if where not in choices:
         raise InputError(f"`where` is {where!r}, but must be one of {', '.join(choices)} or a pair of positions.")
-    return where
+    return cast(Where, where)
 
 
 def _is_position(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The dose-response plot and table that every measured effect shares."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from mi_emotions.methods.effects import FLUENCY_LIMIT, DoseResponse
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import Table, show
-from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE
+from mi_emotions.report.drawing import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes as PlotAxes
@@ -21,6 +22,13 @@ CAPTION = (
     f"perplexity and repetition stayed under {FLUENCY_LIMIT} times the baseline's. "
     "Control directions run on the first prompts only."
 )
+WAYS = {
+    "add": "added it to the residual stream",
+    "rotate": "added it to the residual stream and restored the norm",
+    "set": "set the residual stream's projection on it",
+    "cap": "capped the residual stream's projection on it",
+}
+"""What a paragraph of methods says was done with a direction, for each value of the setting `way`."""
 
 
 def _control_range(response: DoseResponse) -> str:
@@ -88,11 +96,14 @@ def plot(dose: pd.DataFrame, found: Mapping[str, DoseResponse], outcome: str) ->
 
 
 def _draw_controls(ax: "PlotAxes", steered: pd.DataFrame, all_conditions: pd.DataFrame) -> None:
-    """Draw what a direction's curve is judged against: masked feeling words, control directions and just asking."""
+    """Draw what a direction's curve is judged against: masked feeling words, controls, rivals and just asking."""
     if steered["masked_score"].notna().to_numpy().any():
         ax.plot(steered["strength"], steered["masked_score"], ":", color=BLUE, label="feeling words masked")
     controls = all_conditions.loc[all_conditions["condition"] == "random"]
     ax.scatter(controls["strength"], controls["score"], marker="_", color=GREY, label="control directions")
+    rivals = all_conditions.loc[all_conditions["condition"] == "rival"]
+    for (name, rows), marker in zip(rivals.groupby("direction", sort=False), cycle("DsvP")):
+        ax.plot(rows["strength"], rows["score"], marker, ms=5, color=RED, label=name)
     asked_scores = all_conditions.loc[all_conditions["condition"] == "ask", "score"]
     for index, score in enumerate(asked_scores):
         ax.axhline(score, color=ORANGE, lw=1, ls="-.", label="just asking" if index == 0 else None)

@@ -14,6 +14,7 @@ from mi_emotions.data import builtin
 from mi_emotions.data.conversations import Conversation, Part
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
+from mi_emotions.experiments.concept.result import Concept
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.sae import SAE
 from mi_emotions.files import write_atomically
@@ -103,6 +104,13 @@ class ChatSession:
                 if self.bench.is_named(experiment):
                     raise
                 self.bench.say(f"The page starts without the {part}. {error}")
+        self.concepts: dict[str, Concept] = {}
+        """The stored concepts that can be used, by name."""
+        for name in self.bench.stored_concepts():
+            try:
+                self.concepts[name] = self.bench.concept(name)
+            except InputError as error:
+                self.bench.say(f"The page starts without “{name}”. {error}")
 
     def compute(self, part: str) -> None:
         """Load one of the `parts`, and fit it first if it is not stored."""
@@ -152,12 +160,14 @@ class ChatSession:
         return json.loads(path.read_bytes()) if path.exists() else None
 
     def columns(self, feature: int | None = None) -> TokenColumns:
-        """Return all that is read of each token: the axes and probes in σ, and a feature as a share of its peak."""
+        """Return what is read of each token: axes, probes and concepts in σ, and a feature as a share of its peak."""
         columns = TokenColumns()
         if "axes" in self.at_hand:
             columns = columns.adding(self.bench.plane.all_axes["tokens"], prefix="axis ")
         if "probes" in self.at_hand:
             columns = columns.adding(self.bench.probes, prefix="probe ")
+        for concept in self.concepts.values():
+            columns = columns.adding(concept, prefix="concept ")
         if feature is not None:
             columns = columns.adding(self.bench.sae, [feature], prefix="feature ")
         return columns

@@ -14,6 +14,7 @@ from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.texts import Item, rows_of
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.probes.result import MAX_SHOWN
+from mi_emotions.framework.batches import Given, as_texts
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.readers import Reader, TokenColumns
 from mi_emotions.methods.readouts import token_table
@@ -22,7 +23,6 @@ from mi_emotions.models.model import Model
 from mi_emotions.report import drawing
 from mi_emotions.report.blocks import COLOUR_KEY, COLOUR_LIMIT, Block, Fold, Plot, Section, coloured
 from mi_emotions.report.html import in_notebook, page
-from mi_emotions.tasks.batches import Given, as_texts
 
 MAX_PLOTTED = 10
 """Only this many conversations, the first ones, get a plot of their turns."""
@@ -171,14 +171,14 @@ def _without_reader_number(title: str) -> str:
 def colour(
     model: AnyModel, axes: Reader, texts: Given, emotions: Sequence[str | int] | None = None, unchecked: bool = False
 ) -> Coloured:
-    """Colour each token by its valence and arousal, by probes, or by an SAE's features.
+    """Colour each token by its valence and arousal, by probes or a concept, or by an SAE's features.
 
     The result shows itself in a notebook, and has `.html()` and `.tokens`.
 
     Args:
         model: A `Model`, or anything that `load` takes.
-        axes: `plane.all_axes["tokens"]`, which are made for this; the result of `probes`; or an SAE, from `load_sae`
-            or as a trained one's `.dictionary`.
+        axes: `plane.all_axes["tokens"]`, which are made for this; the result of `probes` or `concept`; or an SAE, from
+            `load_sae` or as a trained one's `.dictionary`.
         texts: A text or a conversation, a list of either, or a file of them.
         emotions: The probes to show, or the numbers of an SAE's features. The default is the six that rise highest.
         unchecked: Also colour by an axis that failed its own held-out test.
@@ -189,6 +189,6 @@ def colour(
     items = [item for item in as_texts(texts) if any(row.text for row in rows_of(item))]
     if not items:
         raise InputError("There is no text to colour.")
-    reader = expect(axes, Reader, "axes", "a pair of Axes, Probes, or an SAE from `load_sae`")
+    reader = expect(axes, Reader, "axes", "a pair of Axes, Probes, a Concept, or an SAE from `load_sae`")
     names = None if isinstance(reader, Axes) else emotions
     return colour_items(load(model), [(reader, names)], items, unchecked)

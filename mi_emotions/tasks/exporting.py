@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mi_emotions.errors import InputError, expect
 from mi_emotions.files import write_atomically
-from mi_emotions.models.directions import Direction, save_directions, steps_by_layer
+from mi_emotions.models.directions import Direction, DirectionLike, as_directions, save_directions, steps_by_layer
 from mi_emotions.models.network import Network
 
 ENDINGS = (".gguf", ".safetensors")
@@ -16,23 +16,22 @@ HEADER_BYTES = 256
 """How much of an existing file is searched for that name."""
 
 
-def export(model: Network, directions: Direction | Sequence[Direction], path: str | Path) -> None:
+def export(model: Network, directions: DirectionLike | Sequence[DirectionLike], path: str | Path) -> None:
     """Write what strength 1 of the directions adds, as a llama.cpp control vector or as safetensors.
 
     Args:
         model: From `load`.
-        directions: One or several. Multiply one by a number to give it a strength.
+        directions: One or several directions or concepts. Multiply a direction by a number to give it a strength.
         path: Its ending, `.gguf` or `.safetensors`, names the format.
 
     Example:
         >>> me.export(model, -2 * plane.axes.valence, "gloomy.gguf")
     """
     expect(model, Network, "model", "a Model from `load`")
-    listed = list(directions) if isinstance(directions, list | tuple) else [directions]
+    checked = as_directions(directions, "directions")
     path = Path(path).expanduser()
-    if path.suffix not in ENDINGS or not listed:
+    if path.suffix not in ENDINGS or not checked:
         raise InputError("Give at least one direction, and a file that ends in .gguf or .safetensors.")
-    checked = [expect(direction, Direction, "directions", "a Direction or a list of them") for direction in listed]
     for direction in checked:
         model.require_own(direction.model, f"The direction {direction.name!r}")
     if path.suffix == ".gguf":

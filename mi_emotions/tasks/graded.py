@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 BASELINE_PREFIXES = {"tokens": "token_", "answer": "answer_", "words": "word_"}
 MAX_COUNTED = 20
 """The plot of confusions has a count in each cell if there are at most this many labels."""
-BASELINES = (
+OWN_ANSWER = (
     "The model's own answer is the logit of each emotion's word when it is asked, less its mean over your texts. For "
-    "valence and arousal it is the expected rating of that word. Word counts are fitted to your own texts, and scored "
-    "on those that were held out. "
-    "The intervals are 95%, over groups or conversations if there are any, and otherwise over texts."
+    "valence and arousal it is the expected rating of that word."
+)
+WORDS_AND_INTERVALS = (
+    "Word counts are fitted to your own texts, and scored on those that were held out. The intervals are 95%, over "
+    "groups or conversations if there are any, and otherwise over texts."
 )
 
 
@@ -37,7 +39,7 @@ class Graded:
 
     model: str
     reader: str
-    """What was graded: the text `reader`, the `axes`, or probes that have only `tokens` to read."""
+    """What was graded: the text `reader`, the `axes`, a `concept`, or probes that have only `tokens` to read."""
     table: pd.DataFrame
     """A row for each label or rating, with its `auroc` or `r`, the baselines', and the ends of each interval."""
     overall: Mapping[str, Overall] = field(default_factory=dict)
@@ -76,14 +78,16 @@ class Graded:
             lines.append(f"  {READERS[name]}: mean AUROC {grade.auroc}{accuracy}")
         for row in self.table.to_dict("records"):
             own = grades.estimate_in(row, self._measure)
-            answer = grades.estimate_in(row, self._columns["answer"])
             words = grades.estimate_in(row, self._columns["words"])
+            answer = grades.estimate_in(row, self._columns["answer"]) if "answer" in self._columns else None
             if self.overall:
-                baselines = f"own answer {show(answer.value)}, word counts {show(words.value)}"
+                of_answer = f"own answer {show(answer.value)}, " if answer else ""
+                baselines = f"{of_answer}word counts {show(words.value)}"
                 lines.append(f"{row['label']}: AUROC {own} over {row['texts']:,} texts ({baselines})")
             else:
+                of_answer = f"The model's own answer: {answer:.3f}. " if answer else ""
                 lines.append(f"{row['label']} against {row['against']}: r = {own:.3f} over {row['texts']:,} rows")
-                lines.append(f"  The model's own answer: {answer:.3f}. Word counts: {words:.3f}.")
+                lines.append(f"  {of_answer}Word counts: {words:.3f}.")
         return [*lines, *self.notes]
 
     def __repr__(self) -> str:
@@ -102,7 +106,8 @@ class Graded:
         blocks.append(Plot("grades", f"{measure} of each reader, label by label.", self._plot_grades))
         if len(self.confusions) > 1:
             blocks.append(Plot("confusions", "What the texts of each label were taken for.", self._plot_confusions))
-        blocks += [Table(f"{measure} of each reader.", rows), *self.notes, BASELINES]
+        blocks += [Table(f"{measure} of each reader.", rows), *self.notes]
+        blocks.append(f"{OWN_ANSWER} {WORDS_AND_INTERVALS}" if "answer" in self._columns else WORDS_AND_INTERVALS)
         return Section("How well does it read your texts?", blocks)
 
     def html(self) -> str:

@@ -1,6 +1,7 @@
-"""Grade probes or axes against a user's own labels or ratings, beside the model's own answer and word counts."""
+"""Grade a reader against a user's own labels or ratings, beside the model's own answer and word counts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,12 @@ from jaxtyping import Float
 from mi_emotions.data.builtin import NEUTRAL
 from mi_emotions.data.targets import Column, Targets, listed, targets_of
 from mi_emotions.errors import InputError, expect
+from mi_emotions.experiments.concept.result import Concept
 from mi_emotions.experiments.probes.fitting import ASKING
 from mi_emotions.experiments.probes.result import Probes
 from mi_emotions.framework import shipped
+from mi_emotions.framework.batches import Batch, Given, as_texts, batches, refuse_long_rows
+from mi_emotions.framework.probe_reader import PROBES_OR_CONCEPT, ProbeReader
 from mi_emotions.methods import statistics
 from mi_emotions.methods.axes import Axes
 from mi_emotions.methods.geometry import POLES
@@ -28,7 +32,6 @@ from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
 from mi_emotions.store import Tensors
-from mi_emotions.tasks.batches import Batch, Given, as_texts, batches, refuse_long_rows
 from mi_emotions.tasks.graded import Graded, column_of
 from mi_emotions.tasks.rating import axes_scoring
 
@@ -38,12 +41,12 @@ Scores = Float[np.ndarray, "text name"]
 class Grader:
     """Collects what a reader and its baselines find of some texts, batch by batch, and then grades them all."""
 
-    def __init__(self, model: Model, reader: Probes | Axes, targets: Targets) -> None:
-        expect(reader, Probes | Axes, "reader", "the result of `probes`, or a pair of Axes").require_fits(model)
+    def __init__(self, model: Model, reader: ProbeReader | Axes, targets: Targets) -> None:
+        expect(reader, ProbeReader | Axes, "reader", f"a pair of Axes, or {PROBES_OR_CONCEPT}").require_fits(model)
         self.model = model
         self.reader = reader
-        self.targets = targets
-        self.known = reader.names if isinstance(reader, Probes) else [*POLES, *reader.emotions]
+        self.targets = _as_targets_of(reader, targets) if isinstance(reader, Concept) else targets
+        self.known = [*POLES, *reader.emotions] if isinstance(reader, Axes) else list(reader.names)
         """All that the reader gives a score for."""
         self.names = self._graded_names()
         self._scores: dict[str, list[Scores]] = {}
@@ -53,7 +56,9 @@ class Grader:
         """The reader's name among `READERS`."""
         if isinstance(self.reader, Axes):
             return "axes"
-        return "reader" if self.reader.text_reader else "tokens"
+        if isinstance(self.reader, Probes):
+            return "reader" if self.reader.text_reader else "tokens"
+        return "concept"
 
     def _graded_names(self) -> list[str]:
         """Return those of the labels or ratings that the reader scores, and refuse targets of which it scores none."""
@@ -84,6 +89,8 @@ class Grader:
         """What must be found of each text: the reader's scores and those of the baselines that need the model."""
         reader = self.reader
         scorings = [axes_scoring(reader) if isinstance(reader, Axes) else reader.text_scoring]
+        if isinstance(reader, Concept):  # for which the model has no answer of its own
+            return scorings
         if isinstance(reader, Probes) and reader.text_reader:
             scorings.append(Scoring(None, [reader.numbers.layer], partial(_by_token_probes, reader.probe_set)))
         words = OwnAnswer.of(self.model, self.known)
@@ -100,7 +107,9 @@ class Grader:
                 "axes": torch.cat([found["scores"], found["similarity"]], dim=1),
                 "answer": torch.cat([found["answer_ratings"], found["answer"][:, len(POLES) :]], dim=1),
             }
-        elif self.reader.text_reader:
+        elif self.own == "concept":
+            scores = {"concept": found["probes"]}
+        elif self.own == "reader":
             scores = {"reader": found["probes"], "tokens": found["token_probes"], "answer": found["answer"]}
         else:
             scores = {"tokens": found["probes"], "answer": found["answer"]}
@@ -122,7 +131,8 @@ class Grader:
         is_own = labels[:, None] == np.arange(len(self.names))
 
         labelled = {name: values[rows] for name, values in scores.items()}
-        labelled["answer"] = labelled["answer"] - labelled["answer"].mean(0)  # some words are simply commoner
+        if "answer" in labelled:
+            labelled["answer"] = labelled["answer"] - labelled["answer"].mean(0)  # some words are simply commoner
         labelled["words"] = held_out_word_scores(self._texts(rows), is_own.astype(float), units[rows])
         grades = {name: grade_labels(values, labels, units[rows]) for name, values in labelled.items()}
 
@@ -130,7 +140,7 @@ class Grader:
         for name, grade in grades.items():
             table = table.assign(**grade.columns(column_of(name, self.own, "auroc")))
         notes = self._source_notes()
-        if (labels < 0).any():
+        if (labels < 0).any() and self.own != "concept":
             others = given[rows][labels < 0]
             notes.append(
                 f"{len(others):,} texts have a label that is none of ours ({listed(set(others))}). "
@@ -171,6 +181,19 @@ class Grader:
         return [self.targets.texts[row] for row in np.flatnonzero(rows)]
 
 
+def _as_targets_of(concept: Concept, targets: Targets) -> Targets:
+    """Return the targets under the concept's name: one column of numbers, or the label that it was fitted to."""
+    if len(targets.ratings) == 1:
+        (ratings,) = targets.ratings.values()
+        distinct = sorted({value for value in ratings.values if np.isfinite(value)})
+        if len(distinct) != 2:
+            return replace(targets, ratings={concept.name: ratings})
+        names = dict(zip(distinct, (f"not {concept.name}", concept.name), strict=True))
+        return replace(targets, labels=[names.get(value, "") for value in ratings.values], ratings={})
+    _, high = concept.numbers.ends or ("", concept.name)
+    return replace(targets, labels=[concept.name if label == high else label for label in targets.labels])
+
+
 def _by_token_probes(probe_set: ProbeSet, pooled: Pooled) -> Tensors:
     return {"token_probes": probe_set.of_tokens(pooled.mean[:, 0])}
 
@@ -183,7 +206,7 @@ def _by_own_answer(words: OwnAnswer, rated_words: OwnAnswer, pooled: Pooled) -> 
 @frozen_weights()
 def grade(
     model: AnyModel,
-    reader: Probes | Axes,
+    reader: ProbeReader | Axes,
     texts: Given,
     labels: Column | Mapping[str, Column],
     *,
@@ -191,17 +214,17 @@ def grade(
     groups: Column | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Graded:
-    """Find how well probes or axes do on your own labelled texts, beside the model's own answer and word counts.
+    """Find how well probes, axes or a concept do on your labelled texts, beside the model's answer and word counts.
 
     The result prints its figures, shows its page in a notebook, and has `.table`, `.overall`, `.confusions` and
     `.html()`. Nothing of the reader is fitted to your texts.
 
     Args:
         model: A `Model`, or anything that `load` takes.
-        reader: The result of `probes`, or a pair of axes such as `plane.axes` or `plane.all_axes["tokens"]`.
+        reader: The result of `probes` or `concept`, or axes such as `plane.axes` or `plane.all_axes["tokens"]`.
         texts: A list of texts or conversations, or a file, folder or glob of them.
         labels: A label for each row that `read` would give, or the name of the column that has them. Numbers are
-            ratings of valence. Other ratings go in a dict, as in `{"arousal": numbers}` or `{"angry": "anger"}`.
+            ratings of valence, or of the concept. Other ratings go in a dict, as in `{"arousal": numbers}`.
         names: Our emotion for each of your labels that differs, as in `{"joy": "happy"}`.
         groups: The writer or source of each row, or the name of that column. A group counts once in an interval.
         columns: A file's own column names, as `{"text": "body"}`.

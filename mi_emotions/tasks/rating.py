@@ -15,6 +15,8 @@ from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.texts import Item
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.probes.result import Probes
+from mi_emotions.framework.batches import Batch
+from mi_emotions.framework.probe_reader import PROBES_OR_CONCEPT, ProbeReader
 from mi_emotions.methods.axes import MIDPOINT, Axes
 from mi_emotions.methods.questionnaire import Questionnaire, Scoring
 from mi_emotions.methods.readouts import Pooled
@@ -22,7 +24,6 @@ from mi_emotions.methods.text_reader import TextReader
 from mi_emotions.models.model import Model
 from mi_emotions.models.turn_prompts import Asking
 from mi_emotions.store import Tensors
-from mi_emotions.tasks.batches import Batch
 
 
 class Reading(NamedTuple):
@@ -66,7 +67,7 @@ class TextRater:
 
     model: Model
     axes: Axes
-    probes: Probes | None = None
+    probes: ProbeReader | None = None
     emotions: Sequence[str] | None = None
     unchecked: bool = False
     find_wide_probes: Callable[[], Probes | None] = lambda: None
@@ -75,7 +76,7 @@ class TextRater:
     def __post_init__(self) -> None:
         expect(self.axes, Axes, "axes", "a pair of Axes, such as plane.axes").require_fits(self.model)
         if self.probes is not None:
-            expect(self.probes, Probes, "probes", "the result of `probes`").require_fits(self.model)
+            expect(self.probes, ProbeReader, "probes", PROBES_OR_CONCEPT).require_fits(self.model)
         elif self.emotions is not None:
             raise InputError("`emotions` picks among `probes`, so give those too.")
 
@@ -85,8 +86,9 @@ class TextRater:
 
         They are the given ones if those have all of the axes' emotions. Otherwise the bundled axes take the wide set.
         """
-        if self.probes and self.probes.text_reader and set(self.axes.emotions) <= set(self.probes.names):
-            return self.probes
+        probes = self.probes
+        if isinstance(probes, Probes) and probes.text_reader and set(self.axes.emotions) <= set(probes.names):
+            return probes
         return self.find_wide_probes() if self.axes.is_bundled else None
 
     @property
@@ -108,11 +110,14 @@ class TextRater:
             yield row + [round(value, digits) for value in probe_values]
 
     def withheld(self) -> list[str]:
-        """Return a sentence for each axis that gives no scores, which says why."""
+        """Return a sentence for each axis that gives no scores, and for a concept that failed its test."""
         if self.unchecked:
             return []
         failures = self.axes.failures.values()
-        return [f"{failure}, so it gives no scores unless they are asked for as unchecked." for failure in failures]
+        sentences = [
+            f"{failure}, so it gives no scores unless they are asked for as unchecked." for failure in failures
+        ]
+        return sentences + (self.probes.warnings if self.probes else [])
 
     @property
     def questionnaire(self) -> Questionnaire:

@@ -15,12 +15,13 @@ from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.turn_tables import OUR_COLUMNS
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.probes.result import Probes
+from mi_emotions.framework.batches import Given, as_texts, batches, refuse_long_rows
+from mi_emotions.framework.probe_reader import ProbeReader
 from mi_emotions.framework.shipped import shipped_place
 from mi_emotions.methods.axes import Axes
 from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.loading import AnyModel, load
 from mi_emotions.models.model import Model
-from mi_emotions.tasks.batches import Given, as_texts, batches, refuse_long_rows
 from mi_emotions.tasks.rating import Reading, TextRater
 
 
@@ -30,7 +31,7 @@ def read(
     axes: Axes,
     texts: Given,
     *,
-    probes: Probes | None = None,
+    probes: ProbeReader | None = None,
     emotions: Sequence[str] | None = None,
     columns: Mapping[str, str] | None = None,
     unchecked: bool = False,
@@ -46,7 +47,8 @@ def read(
         model: A `Model`, or anything that `load` takes.
         axes: From `circumplex` on the same model.
         texts: A text or a conversation, a list of either, or a file, folder or glob of them.
-        probes: From `probes`. Each emotion adds a column, in units of its readings of neutral text.
+        probes: From `probes`. Each emotion adds a column, in units of its readings of neutral text. A concept adds
+            one, with the label that it predicts.
         emotions: The emotions to give. The default is all of them.
         columns: A file's own column names, as `{"text": "body"}`.
         unchecked: Also give the scores of an axis that failed its own held-out test.

@@ -13,15 +13,16 @@ from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.targets import Targets
 from mi_emotions.data.texts import Texts, rows_of
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
+from mi_emotions.experiments.concept.result import Concept
 from mi_emotions.experiments.probes import PROBES
 from mi_emotions.experiments.probes.result import MAX_SHOWN
 from mi_emotions.files import atomic, write_atomically
 from mi_emotions.framework import shipped
+from mi_emotions.framework.batches import batches, refuse_long_rows
 from mi_emotions.methods.geometry import POLES
 from mi_emotions.methods.questionnaire import Questionnaire
 from mi_emotions.methods.readers import Reader
 from mi_emotions.models.turn_prompts import Asking
-from mi_emotions.tasks.batches import batches, refuse_long_rows
 from mi_emotions.tasks.rating import Rated, Reading, TextRater
 from mi_emotions.tasks.workbench import Workbench
 
@@ -38,17 +39,23 @@ TOP_PROBES = 3
 
 
 def score_texts(
-    bench: Workbench, texts: Texts, csv: Path | None, html: Path | None, probes: str | None, targets: Targets | None
+    bench: Workbench,
+    texts: Texts,
+    csv: Path | None,
+    html: Path | None,
+    probes: str | None,
+    targets: Targets | None,
+    concept: str | None = None,
 ) -> Iterator[str]:
     """Write the files that are named, and yield the lines to show: each row's, unless there is a table or a grade.
 
-    `probes` is `all`, or emotions with commas between them.
+    `probes` is `all`, or emotions with commas between them. A `concept` takes their place.
     """
-    rater = _rater(bench, texts, probes)
+    rater = _rater(bench, texts, probes, concept)
     if html and not bench.unchecked:
         for axes in (bench.plane.all_axes["tokens"], rater.axes):
             axes.require_passed("be shown on a page")
-    grader = _grader(bench, targets) if targets else None
+    grader = _grader(bench, targets, concept) if targets else None
     questionnaire = Questionnaire([*rater.questionnaire.scorings, *(grader.scorings if grader else ())])
     refuse_long_rows(rater.model, questionnaire.askings, texts)
 
@@ -82,10 +89,12 @@ def score_texts(
         bench.say(sentence)
 
 
-def _grader(bench: Workbench, targets: Targets) -> "Grader":
-    """Return the grader of the axes if the targets are of valence or arousal, and otherwise that of the probes."""
+def _grader(bench: Workbench, targets: Targets, concept: str | None) -> "Grader":
+    """Return the grader of the concept if there is one, else of the axes for valence or arousal, else of the probes."""
     from mi_emotions.tasks.grading import Grader  # which imports scikit-learn
 
+    if concept:
+        return Grader(bench.model(), bench.concept(concept), targets)
     is_of_axes = bool(targets.ratings) or not POLES.keys().isdisjoint(targets.labels)
     return Grader(bench.model(), bench.axes if is_of_axes else bench.probes, targets)
 
@@ -109,17 +118,18 @@ def _first_rows(rated: Rated, count: int) -> Rated:
     return Rated(conversation, rows, rated.readings[: len(rows)])
 
 
-def _rater(bench: Workbench, texts: Texts, probes: str | None) -> TextRater:
+def _rater(bench: Workbench, texts: Texts, probes: str | None, concept: str | None) -> TextRater:
     """Return the rater for these texts, and say on what scale it scores.
 
     A text that is too long is refused first, before minutes are spent on fitting anything.
     """
+    own = bench.concept(concept) if concept else None
     if not bench.has(CIRCUMPLEX) or (probes and not bench.has(PROBES)):
         settings = CIRCUMPLEX.of(bench.study)
         refuse_long_rows(bench.model(), [Asking(settings.question, settings.cue)], texts)
     axes = bench.axes
     emotions = None if probes in (None, "all") else str(probes).split(",")
-    rater = bench.rater(bench.probes if probes else None, emotions)
+    rater = bench.rater(bench.probes if probes else own, emotions)
     scale = "from 1 to 9" if axes.unit == "rating" else "in σ, since there are no ratings to fit"
     bench.say(f"Scores are {scale}, at layer {axes.site.layer}.")
     return rater
@@ -144,7 +154,8 @@ def _scores(rater: TextRater, reading: Reading) -> list[str]:
     if len(probe_values) > MAX_SHOWN:
         probe_values = sorted(probe_values, key=_highest_first)[:TOP_PROBES]
     parts.append(f"{reading.emotion:<10}" if probe_values else reading.emotion)
-    parts += [f"{name} {value:+.1f}" for name, value in probe_values]
+    spec = ".2f" if isinstance(rater.probes, Concept) else "+.1f"
+    parts += [f"{name} {value:{spec}}" for name, value in probe_values]
     return parts
 
 

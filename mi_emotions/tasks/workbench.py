@@ -1,10 +1,11 @@
-"""The one answer to which axes, probes, SAE and layer `read`, `generate`, `export` and `explore` use.
+"""The one answer to which axes, probes, concept, SAE and layer the commands and the page use.
 
 Each is the stored result that the user last looked at, unless their options name another. With none stored, it is the
 one that ships in the package for that very model and those settings. Whatever is used is said, and so is any fitting.
 Where the answer is in doubt, the command stops and says how to choose.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,10 +17,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 
 from mi_emotions import progress
+from mi_emotions.data import cells
 from mi_emotions.data.conversations import ConversationLike
+from mi_emotions.data.targets import listed
 from mi_emotions.errors import InputError
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
+from mi_emotions.experiments.concept import CONCEPT
+from mi_emotions.experiments.concept.result import Concept
 from mi_emotions.experiments.features import FEATURES
 from mi_emotions.experiments.probes import PROBES, probed
 from mi_emotions.experiments.probes.result import READER_FILE, Probes
@@ -31,6 +36,7 @@ from mi_emotions.framework.folders import stored_records
 from mi_emotions.framework.job import checked_store
 from mi_emotions.framework.migration import was_made_from
 from mi_emotions.framework.origins import agrees, files_digest
+from mi_emotions.framework.probe_reader import ProbeReader
 from mi_emotions.framework.records import RECORD, DamagedResult, Record, installed_versions, read_record
 from mi_emotions.framework.runner import Runner
 from mi_emotions.framework.study import Study
@@ -95,6 +101,7 @@ class Workbench:
         self.unchecked = unchecked
         self.said: list[str] = []
         """A sentence on each thing that has been used so far."""
+        self._concepts: dict[str, Concept] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -228,6 +235,38 @@ class Workbench:
         self._say_source("probes", place, probes.record, f", at layer {probes.numbers.layer}")
         return probes
 
+    def stored_concepts(self) -> dict[str, Path]:
+        """Return the folder of the latest concept of each name that was fitted on this model."""
+        places: dict[str, Path] = {}
+        for place, record in stored_records(self.runner.folder, CONCEPT.name):
+            if self._is_of_this_model(record):
+                places.setdefault(record.figures["name"], place)
+        return places
+
+    def concept(self, name: str) -> Concept:
+        """Return the latest stored concept of this name, or the one in the folder that it names.
+
+        One that was read no better than shuffled labels is refused, unless `unchecked` allows it.
+        """
+        if name not in self._concepts:
+            self._concepts[name] = self._open_concept(name)
+        return self._concepts[name]
+
+    def _open_concept(self, name: str) -> Concept:
+        stored = self.stored_concepts()
+        place = stored.get(cells.label(name), Path(name).expanduser())
+        if not os.path.isfile(place / RECORD):  # noqa: PTH113  (`Path` raises on a long name)
+            known = f"There are: {listed(stored)}." if stored else "`mi-emotions concept FILE` finds one."
+            raise InputError(f"No concept {name!r} is stored for this model, and no folder of one is there. {known}")
+        concept = Concept.load(place)
+        if FEATURES.of(self.study).carry:
+            concept = concept.on(self.model())
+        concept.require_fits(self.model())
+        for failure in () if self.unchecked else concept.failures.values():
+            raise InputError(f"{failure}. Pass --unchecked to use it all the same.")
+        self.say(f"Using the concept “{concept.name}” in {place}. A text's score is {concept.scale}.")
+        return concept
+
     @cached_property
     def wide_probes(self) -> Probes | None:
         """This model's probes of the whole wide set with their text reader, stored or else shipped, or None."""
@@ -239,7 +278,7 @@ class Workbench:
                 return Probes.load(place)
         return None
 
-    def rater(self, probes: Probes | None = None, emotions: Sequence[str] | None = None) -> TextRater:
+    def rater(self, probes: ProbeReader | None = None, emotions: Sequence[str] | None = None) -> TextRater:
         """Return what scores whole texts on the axes, and on these probes."""
         return TextRater(self.model(), self.axes, probes, emotions, self.unchecked, lambda: self.wide_probes)
 
@@ -324,9 +363,13 @@ class Workbench:
         """Return an emotion's vector, from the axes if they have it and otherwise from the probes."""
         if self.is_of_the_axes(name):
             return self.axes.emotion(name.strip())
-        if not self.has(PROBES) and name.strip().lower() not in probed(self.study).emotion_names():
-            raise InputError(f"Unknown emotion {name!r}: the axes lack it, and so would probes from these stories.")
-        return self.probes.emotion(name)
+        return self.probes_with(name).emotion(name)
+
+    def probes_with(self, emotion: str) -> Probes:
+        """Return the probes. If they would first have to be fitted, an emotion that they would lack is refused."""
+        if not self.has(PROBES) and emotion.strip().lower() not in probed(self.study).emotion_names():
+            raise InputError(f"Unknown emotion {emotion!r}: probes from these stories would lack it.")
+        return self.probes
 
     @cached_property
     def tested(self) -> dict[str, TestedAxis]:
@@ -379,10 +422,11 @@ class Workbench:
         emotion: str | None = None,
         feature: int | None = None,
         strength: float = 1,
+        concept: str | None = None,
     ) -> SteeringMix:
         """Return each direction that is asked for, with its strength.
 
-        `valence` and `arousal` are their own strengths, and `strength` is that of the emotion and of the feature.
+        `valence` and `arousal` are their own strengths, and `strength` is that of each of the others.
         """
         mix: list[tuple[Direction, float]] = []
         if valence:
@@ -391,6 +435,8 @@ class Workbench:
             mix.append((self.axis("arousal"), arousal))
         if emotion:
             mix.append((self.emotion(emotion), strength))
+        if concept:
+            mix.append((self.concept(concept).direction, strength))
         if feature is not None:
             mix.append((self.feature(feature), strength))
         return mix

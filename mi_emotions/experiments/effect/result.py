@@ -4,6 +4,8 @@ import pandas as pd
 
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.effects import DoseResponse
+from mi_emotions.methods.rivals import RivalEffect
+from mi_emotions.models.directions import Direction
 
 
 class EffectNumbers(DoseResponse, Numbers):
@@ -12,6 +14,7 @@ class EffectNumbers(DoseResponse, Numbers):
     direction: str
     layer: int
     outcome: str
+    rivals: list[RivalEffect] = []
 
 
 class Effect(Result[EffectNumbers]):
@@ -22,6 +25,8 @@ class Effect(Result[EffectNumbers]):
     replies: pd.DataFrame
     tuning: pd.DataFrame
     """The replies on which the fluent range was chosen."""
+    direction: Direction | None = None
+    """The direction that was tested. A result of release 0.3.0 has none."""
 
     @property
     def quotes_the_user(self) -> bool:

@@ -15,10 +15,10 @@ from mi_emotions.experiments.effect.result import Effect, EffectNumbers
 from mi_emotions.experiments.keywords import EffectKeywords
 from mi_emotions.framework.job import Job, start_job
 from mi_emotions.framework.settings import MAX_PROMPTS, require_known, with_keywords
-from mi_emotions.methods import effects
+from mi_emotions.methods import effects, rivals
 from mi_emotions.methods.scorers import Classifier
 from mi_emotions.methods.trials import Asked, Choice, ChoiceRunner, Intervention, TrialRunner
-from mi_emotions.models.directions import Direction
+from mi_emotions.models.directions import Direction, DirectionLike, as_direction, as_directions
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.store import Store
 
@@ -37,11 +37,12 @@ Measure = ReplyMeasure | Choice
 @with_keywords(EffectSettings)
 def effect(
     model: AnyModel,
-    direction: Direction,
+    direction: DirectionLike,
     prompts: Sequence[Asked] | str | Path,
     outcome: Measure,
     *,
     ask: tuple[str, str] | None = None,
+    against: DirectionLike | Sequence[DirectionLike] = (),
     store: Store | str | Path | None = None,
     **settings: Unpack[EffectKeywords],
 ) -> Effect:
@@ -49,12 +50,14 @@ def effect(
 
     Args:
         model: A `Model`, or anything that `load` takes.
-        direction: Such as `probes.emotion("desperate")`.
+        direction: Such as `probes.emotion("desperate")`, or a concept.
         prompts: Texts or conversations, or a file of them. Every fourth is for finding the fluent range, and a verdict
             needs eight others.
         outcome: A function from a list of replies to a number for each, a `Classifier`, or a `Choice`.
         ask: A request for a low outcome and one for a high outcome, which are added to the prompts as the positive
             control. Without them, the verdict is never `does not hold`.
+        against: Rival directions, such as valence, as further controls. Each is pushed as hard as the direction, and
+            the verdict `distinct` says whether the direction does more than all of them.
         store: A folder in which to keep replies, so that a second run resumes, whatever its outcome.
         **settings: Any setting below, or `seed`, which is that of the sampling and of the control directions.
 
@@ -63,13 +66,17 @@ def effect(
         >>> found.verdicts["effect"]
     """
     require_known(settings, EffectKeywords)
-    expect(direction, Direction, "direction", "a Direction, such as axes.valence")
+    direction = as_direction(direction)
+    rival_directions = as_directions(against, "against")
+    if len({rival.name for rival in rival_directions}) < len(rival_directions):
+        raise InputError("Two directions in `against` have the same name, so their results could not be told apart.")
     expect(outcome, Callable | Classifier | Choice, "outcome", "a function of the replies, a Classifier or a Choice")
     requests = expect(ask, tuple | list, "ask", "a pair of requests") if ask else ()
     if len(requests) not in (0, 2) or not all(isinstance(request, str) for request in requests):
         raise InputError("`ask` must be two requests: one for a low outcome, and one for a high outcome.")
 
     given = {"direction": direction, "prompts": _read_prompts(prompts), "outcome": outcome, "ask": requests}
+    given["against"] = rival_directions
     with start_job(EFFECT, model, None, store, settings, given) as job:
         return run(job)
 
@@ -82,7 +89,10 @@ def run(job: Job[EffectSettings]) -> Effect:
     prompts: list[Asked] = job.given["prompts"]
     outcome: Measure = job.given["outcome"]
     ask: Sequence[str] = job.given["ask"]
+    rival_directions: Sequence[Direction] = job.given["against"]
 
+    for rival in rival_directions:
+        model.require_direction(rival)
     model.prompts(prompts)  # This refuses a faulty prompt before anything is run.
     trial_runner = _trial_runner(job, prompts, outcome)
     steering_options = {"way": settings.way, "where": settings.where, "unit": settings.unit, "layers": settings.layers}
@@ -94,20 +104,35 @@ def run(job: Job[EffectSettings]) -> Effect:
     tuning, ranges = effects.fluent_ranges(trial_runner, [intervention], tuning_seeds, strengths)
     tuning = _with_outcome(tuning, outcome, job)  # This finds a faulty outcome before the long step.
     replies, ranges = effects.dose_response(trial_runner, ranges, reported_seeds, settings.controls)
+    low, high = ranges[intervention].ends
+    if rival_directions and high > low:
+        of_rivals = rivals.run_rivals(trial_runner, intervention, rival_directions, (low, high), reported_seeds)
+        replies = pd.concat([replies, of_rivals], ignore_index=True)
     replies = _with_outcome(replies, outcome, job)
 
     sign = EXPECTED_SIGNS[settings.expect]
-    low, high = ranges[intervention].ends
     response = effects.measure_response(replies, "outcome", low, high, share_of_norm, sign)
     numbers = EffectNumbers(
-        **dict(response), direction=direction.name, layer=direction.layer, outcome=_outcome_name(outcome)
+        **dict(response),
+        direction=direction.name,
+        layer=direction.layer,
+        outcome=_outcome_name(outcome),
+        rivals=rivals.measure_rivals(replies, "outcome", low, high),
     )
     claim = f"Steering {direction.name} {CLAIM_VERBS[settings.expect]} the outcome more than control directions do"
     verdicts = {"effect": effects.verdict(claim, response, sign)}
+    if rival_directions:
+        names = " or ".join(rival.name for rival in rival_directions)
+        claim = f"Steering {direction.name} changes the outcome more than steering {names} does"
+        verdicts["distinct"] = rivals.verdict(claim, verdicts["effect"], numbers.rivals)
     n_repeats = len(prompts) - len(trial_runner.prompts)
     notes = [f"{n_repeats} prompts repeat an earlier one, and were left out."] if n_repeats else []
     return Effect(
-        job.record(numbers, verdicts, notes), dose=effects.means(replies, "outcome"), replies=replies, tuning=tuning
+        job.record(numbers, verdicts, notes),
+        dose=effects.means(replies, "outcome"),
+        replies=replies,
+        tuning=tuning,
+        direction=direction,
     )
 
 

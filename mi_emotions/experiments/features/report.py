@@ -335,7 +335,7 @@ def _encoding_sentence(result: Features) -> str:
 
 
 def _selection_sentence(result: Features) -> str:
-    n_picked = result.best["rank"].max()
+    n_picked = max(result.best["rank"])
     features = f"{n_picked} features" if n_picked > 1 else "feature"
     picked = f"For each emotion, we picked the {features} whose mean activation over a story had the highest AUROC"
     if result.numbers.in_sample:

@@ -1,7 +1,5 @@
 """The token probes and the text reader, and how they fared."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,19 +11,16 @@ from torch import Tensor
 
 from mi_emotions.experiments.probes.checks import BaselineComparison, ProbeChecks
 from mi_emotions.framework import shipped
+from mi_emotions.framework.probe_reader import ProbeReader
 from mi_emotions.framework.records import Record
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.grades import Overall
 from mi_emotions.methods.probes import ProbeSet
 from mi_emotions.methods.questionnaire import Scoring
-from mi_emotions.methods.readers import Reader, TokenColumns
-from mi_emotions.methods.readouts import Pooled, token_table
+from mi_emotions.methods.readouts import Pooled
 from mi_emotions.methods.text_reader import TextReader
 from mi_emotions.methods.verdicts import Verdict
 from mi_emotions.models.directions import Direction
-from mi_emotions.models.loading import AnyModel, load
-from mi_emotions.models.model import PromptsLike
-from mi_emotions.models.model_id import ModelId
 from mi_emotions.report.blocks import show
 from mi_emotions.report.grades import estimate_in
 from mi_emotions.store import Tensors
@@ -68,7 +63,7 @@ class ProbesNumbers(Numbers):
         return "held-out voices of model-written everyday text" if self.everyday_texts else "held-out stories"
 
 
-class Probes(Result[ProbesNumbers], Reader):
+class Probes(Result[ProbesNumbers], ProbeReader):
     """What `probes` returns."""
 
     emotions: pd.DataFrame
@@ -88,13 +83,6 @@ class Probes(Result[ProbesNumbers], Reader):
         return list(self.emotions["emotion"])
 
     what = "This set of probes"
-
-    @property
-    def owner(self) -> ModelId:
-        return self.record.model
-
-    def _owned_by(self, owner: ModelId) -> "Probes":
-        return replace(self, record=self.record.model_copy(update={"model": owner}))
 
     @property
     def read_layer(self) -> int:
@@ -153,14 +141,6 @@ class Probes(Result[ProbesNumbers], Reader):
         ((emotion, index),) = self.index(name).items()
         vector = self.probe_set.vectors[index]
         return Direction.along(emotion, vector, self.numbers.layer, self.record.model)
-
-    def tokens(self, model: AnyModel, texts: PromptsLike, emotions: Sequence[str] | None = None) -> pd.DataFrame:
-        """Return a table with a row for each token of each text or conversation.
-
-        It has the token's `turn` and `role`, and a column for each of the `emotions`, in standard deviations of neutral
-        tokens.
-        """
-        return token_table(load(model), texts, TokenColumns().adding(self, emotions))
 
     def findings(self) -> list[str | Verdict]:
         """Return the grade of the values for whole texts, and then the verdicts on the token probes."""

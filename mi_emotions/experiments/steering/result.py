@@ -5,6 +5,7 @@ import pandas as pd
 from mi_emotions.framework.results import Numbers, Result
 from mi_emotions.methods.effects import DoseResponse
 from mi_emotions.methods.statistics import Estimate
+from mi_emotions.models.directions import Direction
 
 
 class Shifts(Numbers):
@@ -111,3 +112,6 @@ class Steering(Result[SteeringNumbers]):
     """The stories on the reported prompts, with their scores."""
     dose: pd.DataFrame | None = None
     """The dose-response curves: the mean score and fluency under each condition."""
+    valence: Direction | None = None
+    """The valence axis whose dose-response was measured, at the layer that was chosen for it."""
+    arousal: Direction | None = None

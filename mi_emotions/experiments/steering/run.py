@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
-import pandas as pd
-
 from mi_emotions.data import builtin
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
 from mi_emotions.experiments.circumplex.result import Circumplex
@@ -35,8 +33,8 @@ class _Outputs:
     numbers: dict[str, Any] = field(default_factory=dict)
     """The fields of `SteeringNumbers`."""
     verdicts: dict[str, Verdict] = field(default_factory=dict)
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    """The fields of `Steering`."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The tables and directions of `Steering`."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -94,7 +92,7 @@ def run(job: Job[SteeringSettings]) -> Steering:
         }
 
     record = job.record(SteeringNumbers(**outputs.numbers), outputs.verdicts, outputs.notes)
-    return Steering(record, **outputs.tables)
+    return Steering(record, **outputs.fields)
 
 
 def _add_score(outputs: _Outputs, job: Job[SteeringSettings]) -> None:
@@ -104,7 +102,7 @@ def _add_score(outputs: _Outputs, job: Job[SteeringSettings]) -> None:
     gc.collect()  # hooked models hold cycles, and the float32 twin is large
     outputs.numbers["score"] = numbers
     outputs.verdicts |= verdicts
-    outputs.tables |= {"sweep": sweep, "layer_map": layer_map}
+    outputs.fields |= {"sweep": sweep, "layer_map": layer_map}
     outputs.notes += notes
 
 
@@ -118,7 +116,7 @@ def _add_stories(outputs: _Outputs, job: Job[SteeringSettings], judges: Judges, 
     numbers, verdicts, tables = steer_stories(trial_runner, judges, plane.all_axes["study"], plane.study_agreement())
     outputs.numbers["stories"] = numbers
     outputs.verdicts |= verdicts
-    outputs.tables |= tables
+    outputs.fields |= tables
 
 
 def _add_dose(outputs: _Outputs, job: Job[SteeringSettings], judges: Judges, plane: Circumplex) -> None:
@@ -132,5 +130,6 @@ def _add_dose(outputs: _Outputs, job: Job[SteeringSettings], judges: Judges, pla
 
     numbers, verdicts, tables = steer_dose(trial_runner, judges, candidates, settings)
     outputs.numbers["dose"] = numbers
+    outputs.fields |= {axis: plane.axes_at(dose.layer).axis(axis) for axis, dose in numbers.items()}
     outputs.verdicts |= verdicts
-    outputs.tables |= tables
+    outputs.fields |= tables

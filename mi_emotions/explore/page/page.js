@@ -9,7 +9,7 @@ const MISSING = {
 };
 const HINT = "Point at a token, or tab to a message and use the arrow keys, to see its strongest emotions.";
 const tab = String(Math.random()), sliders = {};
-let about = { probes: [], emotions: [], missing: [] }, ranges = {}, opened = [], target = null, running = null, rangesAsked = 0;
+let about = { probes: [], emotions: [], concepts: {}, missing: [] }, ranges = {}, opened = [], target = null, running = null, rangesAsked = 0;
 // A message has the `SENT` fields, and may have a title, tokens, names, values, a reading and the `other` reply. One with
 // reasoning or tool calls has `parts`, each of which is shown like a message.
 const SENT = ["role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"];
@@ -48,6 +48,7 @@ function view() {
       valence: +sliders.valence.input.value,
       arousal: +sliders.arousal.input.value,
       emotion: extra.startsWith("emotion ") ? extra.slice(8) : null,
+      concept: extra.startsWith("concept ") ? extra.slice(8) : null,
       feature: extra === "feature" ? +$("feature").value : null,
       strength: +sliders.strength.input.value,
     },
@@ -201,7 +202,7 @@ function describe(message, at) {
   const pairs = (message.values?.[at] ?? []).map((value, place) => [...message.names[place].split(/ (.*)/s, 2), value]);
   const of = (kind) => pairs.filter((pair) => pair[0] === kind);
   const strongest = of("probe").sort((a, b) => b[2] - a[2]).filter((pair, rank) => rank < 3 || `probe ${pair[1]}` === colouring()[0]);
-  const parts = [...of("axis"), ...strongest].map(([, name, value]) => `${name} ${signed(value)}σ`);
+  const parts = [...of("axis"), ...of("concept"), ...strongest].map(([, name, value]) => `${name} ${signed(value)}σ`);
   parts.push(...of("feature").map(([, name, value]) => `feature ${name} at ${Math.round(100 * value)}% of its peak`));
   return `“${message.tokens[at]}”: ${parts.join(", ")}`;
 }
@@ -267,7 +268,7 @@ function showKey() {
   $("key").replaceChildren(...(name ? ends : []));
   const axis = about.axes?.grades[label];
   const feature = "A feature's peak is its largest activation on the stories, or 1 if it never fired there.";
-  $("trust").textContent = { axis: [axis, ...(about.axes?.withheld ?? [])].join(" "), probe: grade(label), feature }[kind] ?? "";
+  $("trust").textContent = { axis: [axis, ...(about.axes?.withheld ?? [])].join(" "), probe: grade(label), concept: about.concepts[label], feature }[kind] ?? "";
 }
 
 // The plane
@@ -372,8 +373,9 @@ async function refresh() {
   }));
   const feature = about.features ? [["feature", "an SAE feature"]] : [], sorted = (names) => [...names].sort();
   const probes = sorted(about.probes.map((probe) => probe.emotion)).map((name) => [`probe ${name}`, name]);
-  fill($("colour"), [...(about.axes?.colours ?? []).map((label) => [`axis ${label}`, label]), ...feature, ...probes]);
-  fill($("extra"), [["", "nothing"], ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, name])]);
+  const concepts = sorted(Object.keys(about.concepts)).map((name) => [`concept ${name}`, `${name} (your concept)`]);
+  fill($("colour"), [...(about.axes?.colours ?? []).map((label) => [`axis ${label}`, label]), ...concepts, ...feature, ...probes]);
+  fill($("extra"), [["", "nothing"], ...concepts, ...feature, ...sorted(about.emotions).map((name) => [`emotion ${name}`, name])]);
   $("feature").max = $("coloured-feature").max = about.features - 1;
   showKey();
   keep(chat);

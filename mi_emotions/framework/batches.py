@@ -1,8 +1,7 @@
 """Put a questionnaire to the texts or conversations that a user gave, with one batch in memory at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from math import ceil
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -12,17 +11,17 @@ from safetensors.torch import load_file
 
 from mi_emotions import progress
 from mi_emotions.data.conversations import ConversationLike, is_conversation
-from mi_emotions.data.inputs import TextRow
-from mi_emotions.data.texts import Item, Texts, names_a_file, rows_of
+from mi_emotions.data.texts import Chosen, Texts, names_a_file
 from mi_emotions.errors import InputError, expect
 from mi_emotions.framework.job import checked_store
-from mi_emotions.methods.questionnaire import Asked, Questionnaire, prompts_of
+from mi_emotions.methods.questionnaire import Questionnaire, in_batches, prompts_of
+from mi_emotions.methods.readouts import Asked
 from mi_emotions.models.model import Model
 from mi_emotions.models.turn_prompts import Asking
 from mi_emotions.store import Store, Tensors
 
 BATCH_TEXTS = 128
-"""How many rows are read at a time. A batch runs over by the rest of its last conversation."""
+"""How many rows are read at a time."""
 Given = str | PathLike[str] | ConversationLike | Iterable[str] | Iterable[Path] | Iterable[ConversationLike]
 """Every form in which a user may give texts."""
 
@@ -30,7 +29,7 @@ Given = str | PathLike[str] | ConversationLike | Iterable[str] | Iterable[Path] 
 class Batch(NamedTuple):
     """Some texts or conversations with their rows, and what was found."""
 
-    items: list[tuple[Item, list[TextRow]]]
+    items: list[Chosen]
     found: Tensors
     """Each tensor has a row for each of those rows that has text. If none has, there are no tensors."""
 
@@ -51,38 +50,37 @@ def as_texts(texts: Given, columns: Mapping[str, str] | None = None) -> Texts:
     return Texts(listed, columns=columns)
 
 
-def refuse_long_rows(model: Model, askings: Sequence[Asking], texts: Texts) -> None:
+def refuse_long_rows(
+    model: Model, askings: Sequence[Asking], texts: Texts, roles: Collection[str] | None = None
+) -> None:
     """Refuse any text or turn that is too long for the model, or that its template refuses, by building its prompts."""
-    for item in texts:
-        prompts_of(model, [item], askings)
+    for chosen in texts.chosen(roles):
+        prompts_of(model, [chosen], askings)
 
 
-def batches(model: Model, questionnaire: Questionnaire, texts: Texts, store: Store | None) -> Iterator[Batch]:
-    """Yield the texts in batches, each with what the questionnaire finds. Given a `store`, that is kept there."""
+def batches(
+    model: Model,
+    questionnaire: Questionnaire,
+    texts: Texts,
+    store: Store | None,
+    roles: Collection[str] | None = None,
+    label: str = "Reading",
+) -> Iterator[Batch]:
+    """Yield the texts in batches, each with what the questionnaire finds. Given a `store`, that is kept there.
+
+    Given `roles`, a conversation's other turns are only context, and have no rows.
+    """
     checked_store(model, store)
-    remaining = iter(texts)
+    remaining = in_batches(texts.chosen(roles), BATCH_TEXTS)
+    most_batches = texts.count_of(roles) // BATCH_TEXTS + 1
     ask = partial(_ask, model, questionnaire)
-    for _ in progress.track(range(ceil(texts.count / BATCH_TEXTS)), "Reading"):
-        items = _next_items(remaining)
+    for _, items in zip(progress.track(range(most_batches), label), remaining, strict=False):
         found: Tensors = {}
         if any(row.text for _, rows in items for row in rows):
-            asked = prompts_of(model, (item for item, _ in items), questionnaire.askings)
+            asked = prompts_of(model, items, questionnaire.askings)
             found = load_file(store.shards("readings", ask, [asked])[0]) if store else ask(asked)
         yield Batch(items, found)
 
 
 def _ask(model: Model, questionnaire: Questionnaire, asked: Asked) -> Tensors:
     return questionnaire.ask(model, asked)
-
-
-def _next_items(remaining: Iterator[Item]) -> list[tuple[Item, list[TextRow]]]:
-    """Take whole texts and conversations, each with its rows, until there are `BATCH_TEXTS` rows or none is left."""
-    items = []
-    n_rows = 0
-    for item in remaining:
-        rows = rows_of(item)
-        items.append((item, rows))
-        n_rows += len(rows)
-        if n_rows >= BATCH_TEXTS:
-            break
-    return items
