@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 import tiny
@@ -18,6 +19,7 @@ from mi_emotions.tasks.chatting import ChatSession
 from mi_emotions.tasks.workbench import Workbench
 
 RESULTS = {name: EXPERIMENTS[name].code.result for name in me.Study().experiments}
+POLITENESS = Path(__file__).parents[1] / "examples" / "politeness.csv"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -142,6 +144,8 @@ def session(finished, folders, study_file, tmp_path_factory):
     """What `explore` has when everything is stored."""
     out = shutil.copytree(finished, tmp_path_factory.mktemp("explore") / finished.name).parent
     study = me.Study.from_file(study_file, model=str(folders / "gemma"), out=out)
+    concept = me.concept(folders / "gemma", POLITENESS, shuffles=19)
+    concept.replace(out / finished.name / "concept")
     session = ChatSession(Workbench(study, layer=3, unchecked=True))
     session.compute("probes")
     return session

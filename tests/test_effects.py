@@ -12,8 +12,8 @@ from transformers import pipeline
 import mi_emotions as me
 from calibration.steering import Writer, axes_at
 from mi_emotions.data import builtin
-from mi_emotions.methods import effects, scorers
-from mi_emotions.methods.trials import ChoiceRunner, Intervention, Trial
+from mi_emotions.methods import effects, rivals, scorers
+from mi_emotions.methods.trials import ChoiceRunner, Intervention, Trial, TrialRunner
 
 PROMPTS = builtin.story_prompts()[:12]
 
@@ -29,11 +29,12 @@ def test_a_direction_that_writes_a_letter_changes_its_count_and_resumes(tmp_path
     )
     model = me.load(network, tokenizer=tokenizer)
     writes_e = me.Direction.along("e", torch.eye(model.d_model)[0], 3, model.id)
+    idle = me.Direction.along("idle", 7 * torch.eye(model.d_model)[1], 2, model.id)
     prompts = [chat([text]) for text in builtin.story_prompts()[:16]]
 
     def run(outcome):
         options = {"strengths": [0.05, 0.1], "unit": "norm", "max_tokens": 40, "temperature": 2}
-        return me.effect(model, writes_e, prompts, outcome, store=tmp_path, **options)
+        return me.effect(model, writes_e, prompts, outcome, against=idle, store=tmp_path, **options)
 
     found = run(lambda replies: [reply.count("e") / (1 + len(reply)) for reply in replies])
     assert (
@@ -43,7 +44,10 @@ def test_a_direction_that_writes_a_letter_changes_its_count_and_resumes(tmp_path
     )
     assert found.verdicts["effect"].verdict == "holds" and "iframe" in found._repr_html_()
     found.save(tmp_path / "effect")
-    assert me.Effect.load(tmp_path / "effect").numbers == found.numbers
+    loaded = me.Effect.load(tmp_path / "effect")
+    assert loaded.numbers == found.numbers and loaded.direction.step.equal(writes_e.step)
+    assert (tmp_path / "effect" / "dose_response.png").exists() and "We also steered idle" in loaded.methods()
+    assert found.verdicts["distinct"].verdict == "holds"
     monkeypatch.setattr(me.Model, "replies", lambda *_: pytest.fail("generated"))
     assert run(lambda replies: [0] * len(replies)).verdicts["effect"].verdict == "inconclusive"
 
@@ -157,3 +161,13 @@ def test_an_effect_steers_in_every_way_that_the_model_does(way, model):
     with model.steer(direction(model), -9, way=way):
         expected = model.generate(PROMPTS[1], 6)[0].strip()
     assert expected in list(found.replies.query("condition == 'steer' and strength == -9")["text"])
+
+
+def test_a_rival_is_pushed_by_the_same_share_of_the_norm_at_its_own_layer(model, monkeypatch):
+    runner = TrialRunner(model, me.Store(), {0: "Hi."})
+    monkeypatch.setattr(runner, "run", lambda trials, label: trials)
+    ours = direction(model, layer=1)
+    trials = rivals.run_rivals(runner, Intervention("ours", ours), [direction(model, 3, scale=50)], (-2, 0), [0])
+    ((edit,),) = [trial.edits for trial in trials]
+    assert (edit.direction.layer, edit.strength) == (3, -2)
+    assert edit.direction.scale / model.reference_norm(3) == pytest.approx(ours.scale / model.reference_norm(1))

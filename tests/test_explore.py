@@ -59,6 +59,20 @@ def test_two_tabs_at_once_each_get_what_generate_gives(ask, bench):
         assert texts(events) == ["".join(model.stream(TALK, 12, 0.7)), steered] and len(set(texts(events))) == 2
 
 
+def test_a_stored_concept_colours_and_steers(ask, bench):
+    model, polite = bench.model(), bench.concept("polite")
+    assert "unseen groups" in next(ask("about"))["concepts"]["polite"]
+    *_, found = ask("read")
+    column = found["names"].index("concept polite")
+    values = [row[column] for turn in found["turns"] for row in turn["values"]]
+    assert values == pytest.approx(list(polite.tokens(model, [TALK])["polite"]), abs=0.01)
+    with model.steer(polite, 100):
+        assert texts(ask("reply", steer={"concept": "polite", "strength": 100})) == [
+            "".join(model.stream(TALK, 12, 0.7))
+        ]
+    assert "no concept" in next(ask("reply", steer={"concept": str(bench.runner.folder / "concept")}))["error"]
+
+
 def test_the_numbers_are_those_of_read_and_colour(ask, bench):
     (*_, found), probes = ask("read", coloured_feature=3), bench.probes
     table = me.read(bench.model(), bench.axes, [TALK], probes=probes, unchecked=True)

@@ -138,7 +138,8 @@ def test_a_record_holds_none_of_the_users_prompts_or_domains_and_python_still_ha
     plane = me.circumplex(model, stories=short_stories(3), question="A secret?", cue="The secret is")
     for result in (patching, plane):
         result.save(tmp_path / result.experiment)
-        assert "secret" not in (tmp_path / result.experiment / "result.json").read_text()
+        for name in ("result.json", "methods.txt"):
+            assert "secret" not in (tmp_path / result.experiment / name).read_text("utf-8")
     loaded = me.LayerDissociation.load(tmp_path / "patching")
     assert list(loaded.numbers.depths_by_domain) == ["secret 0", "secret 1"]
     assert loaded.record.inputs["system_prompt"] == "A secret." and "<td>secret 1</td>" in loaded.html()

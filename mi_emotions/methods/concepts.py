@@ -150,8 +150,9 @@ def _with_enough_groups(verdict: Verdict, grade: ConceptGrade) -> Verdict:
 
 
 def _readable(name: str, grade: ConceptGrade) -> Verdict:
-    holds = grade.p <= ALPHA and grade.lead.is_surely_above(0)
-    is_refuted = grade.r.is_surely_below(R_THAT_MATTERS) or grade.lead.is_surely_below(LEAD_THAT_MATTERS)
+    leads = grade.lead.positive(LEAD_THAT_MATTERS)
+    holds = grade.p <= ALPHA and leads == "holds"
+    is_refuted = grade.r.is_surely_below(R_THAT_MATTERS) or leads == "does not hold"
     verdict = Verdict(
         claim=f"The activations tell “{name}” better than a text's words and length do",
         verdict=decide(holds, is_refuted),
@@ -161,9 +162,9 @@ def _readable(name: str, grade: ConceptGrade) -> Verdict:
         ),
         rule=(
             f"Holds if the rank p among shuffled labels, put through the same search, is at most {ALPHA}, and the "
-            f"interval of the lead over words and length lies above 0. It does not hold if r = {R_THAT_MATTERS} or a "
-            f"lead of {LEAD_THAT_MATTERS} is ruled out, on at least {MIN_GROUPS_TO_REFUTE} groups, where words and "
-            f"length stay under r = {SURFACE_CEILING}."
+            f"lead over words and length is at least {LEAD_THAT_MATTERS}, with an interval above 0. It does not hold "
+            f"if that lead, or r = {R_THAT_MATTERS}, is ruled out, on at least {MIN_GROUPS_TO_REFUTE} groups, where "
+            f"words and length stay under r = {SURFACE_CEILING}."
         ),
     )
     if not holds and (grade.surface_r.value or 0) >= SURFACE_CEILING:

@@ -1,11 +1,11 @@
 """How high a conversation's highest score must be to stand out from a baseline, at a stated false-alarm rate.
 
 The threshold is the conformal quantile of the baseline's own highest scores. A conversation with more turns has more
-chances to score high, so its threshold is raised as far as an exponential tail would raise its highest score.
+chances to score high, so its threshold rises with the logarithm of their number.
 """
 
 from dataclasses import dataclass
-from math import ceil, floor
+from math import ceil, floor, log
 
 import numpy as np
 import scipy
@@ -14,6 +14,8 @@ from jaxtyping import Bool, Float, Int
 Scores = Float[np.ndarray, " conversation"]
 Turns = Int[np.ndarray, " conversation"]
 ROUNDING = 1e-9
+TAIL_MARGIN = 2
+"""The allowance for length is this many times what an exponential tail needs, so that it covers a heavier one too."""
 
 
 def fewest_conversations(false_alarms: float) -> int:
@@ -35,12 +37,17 @@ class Baseline:
 
     @property
     def tail(self) -> float:
-        """How far the upper half of the highest scores lies above their median, on average."""
-        median = np.median(self.highest)
-        return float(2 * np.maximum(self.highest - median, 0).mean())
+        """The scale of the scores' tail: how far the top quarter of the highest scores lies above that quartile."""
+        excess = np.maximum(self.highest - np.quantile(self.highest, 0.75), 0)
+        return float(4 * excess.mean())
+
+    @property
+    def per_doubling(self) -> float:
+        """How far the threshold rises with each doubling of the turns beyond the usual number."""
+        return TAIL_MARGIN * self.tail * log(2)
 
     def _allowances(self, turns: Turns) -> Scores:
-        return self.tail * np.log(np.maximum(turns / self.usual_turns, 1))
+        return self.per_doubling * np.log2(np.maximum(turns / self.usual_turns, 1))
 
     @property
     def _levels(self) -> Scores:

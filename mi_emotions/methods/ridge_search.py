@@ -54,7 +54,7 @@ def _inverse_spreads(x: Float[Tensor, "row d_model"]) -> Float[Tensor, " d_model
 def _ridge_weights(x: Float[Tensor, "row d_model"], y: Float[Tensor, "row column"]) -> Float[Tensor, "column d_model"]:
     centred = x - x.mean(0)
     n_rows, d_model = x.shape
-    return whiten(y.T @ centred, centred, shrinkage=PENALTY * d_model / n_rows)
+    return whiten(y.T @ centred, centred, shrinkage=PENALTY * d_model / (n_rows - 1))
 
 
 def fit_ridge(x: Float[Tensor, "row d_model"], labels: Labels) -> Linear:

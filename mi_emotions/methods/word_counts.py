@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
+from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor
@@ -72,21 +73,22 @@ def held_out_surface_scores(
 ) -> dict[str, Float[np.ndarray, " text"]]:
     """Return each text's label as its surface predicts it, from the other folds.
 
-    There are three predictions: from all `words`, from the single `best_word`, which a ridge would water down, and
-    from its `length`, which need not act in a straight line.
+    There are three predictions: a ridge on all `words`; a tree on its `length`, which need not act in a straight line;
+    and boosted `trees` on both, which find the few telling words that a ridge would water down.
     """
     has_word = WordCounts.tf_idf(texts).sparse(texts) > 0
     lengths = np.array([[len(text), len(text.split())] for text in texts])
 
-    def by_tree(features: Any, depth: int) -> Float[np.ndarray, " text"]:
+    def held_out(regressor: Any, features: Any) -> Float[np.ndarray, " text"]:
         def score_unseen(seen: Rows) -> Float[np.ndarray, " unseen"]:
-            tree = DecisionTreeRegressor(max_depth=depth, min_samples_leaf=MIN_LEAF, random_state=0)
-            return tree.fit(features[seen], labels[seen] - labels[seen].mean()).predict(features[~seen])
+            return regressor.fit(features[seen], labels[seen] - labels[seen].mean()).predict(features[~seen])
 
         return cross_validated(score_unseen, folds) + labels.mean()
 
+    tree = DecisionTreeRegressor(max_depth=3, min_samples_leaf=MIN_LEAF, random_state=0)
+    trees = GradientBoostingRegressor(n_estimators=30, max_depth=2, min_samples_leaf=MIN_LEAF, random_state=0)
     return {
         "words": held_out_word_scores(texts, labels[:, None], folds)[:, 0],
-        "best_word": by_tree(has_word, depth=1),
-        "length": by_tree(lengths, depth=3),
+        "length": held_out(tree, lengths),
+        "trees": held_out(trees, hstack([has_word, lengths], format="csr")),
     }

@@ -12,7 +12,7 @@ from mi_emotions.report.blocks import Block, Fold, Plot, Table, show
 
 N_EXAMPLES = 5
 MAX_QUOTED = 400
-SURFACE = {"words": "Word counts", "best_word": "The single best word", "length": "Length"}
+SURFACE = {"words": "Word counts", "length": "Length", "trees": "Boosted trees on words and length"}
 LINES = {"mean": ("token mean", drawing.BLUE, "-o"), "cued": ("cued readout", drawing.RED, "--s")}
 
 
@@ -100,7 +100,7 @@ def method(result: Concept) -> str:
         "the layer and the readout.",
         f"The controls were {result.record.settings['concept']['shuffles']} shuffles of the labels, between and within "
         "groups, put through the same search, and the best mixture of three baselines: a ridge regression on TF-IDF "
-        "word counts, the single best word, and a regression tree on length.",
+        "word counts, a regression tree on length, and boosted trees on both words and length.",
     ]
     if grade.rivals:
         sentences.append(

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from math import log, nan
+from math import nan
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
@@ -247,7 +247,7 @@ def _figures(baseline: Baseline) -> BaselineFigures:
         rate_interval=baseline.rate_interval,
         threshold=baseline.threshold,
         usual_turns=baseline.usual_turns,
-        per_doubling=baseline.tail * log(2),
+        per_doubling=baseline.per_doubling,
     )
 
 
