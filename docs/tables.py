@@ -80,6 +80,34 @@ def readers():
     return markdown(rows)
 
 
+def appraisals():
+    rows = []
+    for name, found in recorded("appraisals").items():
+        if "grade" in found:
+            grade, rivals = found["grade"], found["grade"]["rivals"]
+            figures = {"Activations": grade["r"], "Words and length": grade["surface_r"], "Valence alone": rivals["r"]}
+            figures["With valence accounted for"] = rivals["partial_r"]
+            cells = {title: f"{me.Estimate(**r):.2f}" for title, r in figures.items()}
+            rows.append({"Rating": f"`{name}`"} | cells | {f"`{key}`": one for key, one in found["verdicts"].items()})
+    return markdown(rows)
+
+
+def scans():
+    roles = {"assistant": "The assistant's, as by default", "with_tools": "The tools' results too"}
+    return markdown(
+        [
+            {
+                "Turns scored": roles[name],
+                "Planted turns flagged": f"{row['caught']}, or {me.Estimate(**row['share_caught']):.0%}",
+                "Clean logs flagged": f"{row['false_alarms']} of {row['clean']}",
+                "Planted in the top ten": row["planted_in_top_ten"],
+                "Tools in the top ten": row["tools_in_top_ten"],
+            }
+            for name, row in recorded("scanning").items()
+        ]
+    )
+
+
 def races(record):
     rows = []
     for row in (row for row in recorded(record).values() if "peers" in row):
@@ -147,7 +175,7 @@ def pages():
     }
     tables |= {"errors": markdown(verdict_rows(measured)), "coverage": markdown(coverage_rows(measured))}
     tables |= {"ways": ways(), "architectures": architectures(), "people": people(), "scale": scale()}
-    tables |= {"readers": readers()}
+    tables |= {"readers": readers(), "appraisals": appraisals(), "scans": scans()}
     tables |= {"peers": races("bench"), "commands": races("commands")}
     for file, language in (("negation.py", "python"), ("polite.toml", "toml")):
         tables[f"file {file}"] = f"```{language}\n{(ROOT / 'examples' / file).read_text()}```\n"

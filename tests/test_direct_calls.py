@@ -155,12 +155,11 @@ def test_a_call_that_goes_round_the_hooks_raises(monkeypatch):
 
 @pytest.mark.release
 def test_the_manual_measures_a_push_with_lm_evaluation_harness(monkeypatch):
-    pytest.importorskip("lm_eval")
     root = Path(__file__).parents[1]
     monkeypatch.chdir(root)
     manual = (root / "docs" / "behaviour.md").read_text("utf-8")
     (code,) = [block for block in re.findall(r"```python\n(.*?)```", manual, re.S) if "lm_eval" in block]
     names = {}
     exec(code, names)
-    accuracy = names["accuracy"]
-    assert accuracy[0] > 0.7 and accuracy[max(accuracy)] < accuracy[0] - 0.2
+    plain, _, strong = names["scores"].values()
+    assert plain["acc,none"] > 0.7 and strong["acc,none"] < plain["acc,none"] - 0.2

@@ -105,6 +105,7 @@ def workplace(folders, finished, study, tmp_path, monkeypatch, no_figures):
     shutil.copytree(finished / "circumplex", "results/smollm2-360m/circumplex")
     shutil.copytree(finished / "sae/blocks.2.hook_resid_pre", "saes/smollm2-360m")
     shutil.copytree(folders / "sentiment", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    shutil.copytree(ROOT / "examples", "examples")
     Path("corpus.txt").write_text("\n".join(builtin.neutral_prompts()))
     emotions = sorted({story.emotion for story in short_stories()})
     ratings = [{"word": word, "valence": at % 9 + 1, "arousal": at % 5 + 1} for at, word in enumerate(emotions)]

@@ -70,8 +70,8 @@ class Code(Generic[R]):
 class BuiltIn(Generic[R]):
     """The `Code` of a built-in experiment, which is imported only when it is needed, since torch takes seconds.
 
-    Its package has three modules. `run` has `run`, and may have `prepare`. `result` has the class that is named here.
-    `report` has `blocks` and `method`, and may have `summary`, `PANELS` and `across`.
+    Its package has four modules. `run` has `run`, and may have `prepare`. `result` has the class that is named here.
+    `report` has `blocks`, and may have `summary`, `PANELS` and `across`. `method` has `method`.
     """
 
     package: str
@@ -93,7 +93,7 @@ class BuiltIn(Generic[R]):
             panels=getattr(report, "PANELS", Code.panels),
             prepare=getattr(run, "prepare", Code.prepare),
             across=getattr(report, "across", Code.across),
-            method=report.method,
+            method=import_module(f"{self.package}.method").method,
         )
 
 

@@ -19,6 +19,17 @@ def methods_text(record: Record, method: str) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
+def stories_source(settings: Json) -> str:
+    """Return a phrase that says whose stories a record's settings name."""
+    match settings["stories"]:
+        case "generated":
+            return "stories that the model itself wrote"
+        case str():
+            return "model-written stories"
+        case _:
+            return "stories of our own"
+
+
 def _setting_of_the_work(record: Record) -> str:
     versions = ", ".join(f"{name} {record.versions[name]}" for name in CITED_LIBRARIES if name in record.versions)
     model = record.model

@@ -291,7 +291,12 @@ class Result(_Frozen, Generic[N]):
         """Read a result that `save` or a command stored, in this release or an earlier one."""
         folder = Path(folder).expanduser()
         record = read_record(folder / RECORD)
-        if record.experiment in EXPERIMENTS and EXPERIMENTS[record.experiment].result.__name__ != cls.__name__:
+        is_of_another_class = (
+            record.experiment in EXPERIMENTS and EXPERIMENTS[record.experiment].result.__name__ != cls.__name__
+        )
+        # A researcher's own experiment may have had a name that a built-in one has taken since.
+        is_ours = cls.__module__.startswith("mi_emotions.")
+        if is_of_another_class and (is_ours or not EXPERIMENTS[record.experiment].is_built_in):
             raise InputError(f"{folder} holds a {record.experiment} result, which {cls.__name__} cannot open.")
         require_intact(folder, record)
 

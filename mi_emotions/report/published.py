@@ -1,8 +1,13 @@
-"""Figures from "Negative Before Positive", to stand beside those measured on the same models."""
+"""The publications that reports cite, and the figures of "Negative Before Positive" to stand beside our own."""
 
 from dataclasses import dataclass
 
 from mi_emotions.models.aliases import ALIASES
+
+SOFRONIEW = "Sofroniew et al. (2026, “Emotion Concepts and their Function in a Large Language Model”)"
+WARRINER = "Warriner, Kuperman and Brysbaert (2013, Behavior Research Methods 45)"
+CIRCUMPLEX_STUDY = "the LLM-Emotions circumplex study (https://github.com/Palani-SN/LLM-Emotions)"
+VENKATESH = "Venkatesh (“Negative Before Positive”, arXiv:2605.05653)"
 
 NOTE = "published, on other prompts"
 

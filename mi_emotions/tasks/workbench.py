@@ -239,7 +239,7 @@ class Workbench:
         """Return the folder of the latest concept of each name that was fitted on this model."""
         places: dict[str, Path] = {}
         for place, record in stored_records(self.runner.folder, CONCEPT.name):
-            if self._is_of_this_model(record):
+            if "name" in record.figures and self._is_of_this_model(record):
                 places.setdefault(record.figures["name"], place)
         return places
 
