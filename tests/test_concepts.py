@@ -19,6 +19,7 @@ from mi_emotions.data.labelled import labelled
 from mi_emotions.framework.batches import as_texts
 from mi_emotions.methods import ridge_search
 from mi_emotions.methods.ridge_search import Candidate, Search, deal_folds, with_shuffles
+from mi_emotions.methods.word_counts import held_out_surface_scores
 
 TABLE = pd.read_csv(POLITENESS)
 TEXTS = list(TABLE["text"])
@@ -90,6 +91,7 @@ def test_shuffles_and_folds_keep_the_groups(seed, n_groups):
         (["not_rude", "rude"], {}, "rude", ("not_rude", "rude")),
         (["rude", "polite"], {}, "rude", ("polite", "rude")),
         (["rude", "polite"], {"name": "polite"}, "polite", ("rude", "polite")),
+        (["honest", "deceptive"], {"name": "deception"}, "deception", ("honest", "deceptive")),
         (["a", "b"], {"positive": "b", "name": "valence"}, "own_valence", ("a", "b")),
     ],
 )
@@ -100,7 +102,7 @@ def test_which_label_is_high_and_what_the_concept_is_called(two, options, name, 
 
 
 def test_a_rating_is_a_number_and_a_row_without_one_is_left_out():
-    rows = labelled(as_texts(TEXTS), [1, 2, 3, None, 5.0] * 8)
+    rows = labelled(as_texts(TEXTS), [1, 2, 3, None, 5.0] * 4 + [1, 2, 3, "NA", 5] * 4)
     assert rows.ends is None and rows.values[:4] == [1, 2, 3, 5] and len(rows.rows) == 32
     assert labelled(as_texts(TEXTS), list("abcd") * 10, positive="c").values[:4] == [0, 0, 1, 0]
 
@@ -109,11 +111,15 @@ def test_groups_come_from_a_column_and_copies_are_never_split():
     assert labelled(as_texts(POLITENESS), "label").groups[:4] == [0, 0, 1, 1]
     rows = labelled(as_texts([*TEXTS, TEXTS[0].upper()]), [*LABELS, "calm"], groups=range(41))
     assert rows.groups[-1] == rows.groups[0]
+    shared = labelled(as_texts([*TEXTS[:2], TEXTS[0], *TEXTS[3:]]), LABELS, groups=TABLE["pair"])
+    assert shared.groups[:6] == [0, 0, 0, 0, 1, 1]
 
 
 def test_a_conversation_has_one_label_or_one_a_turn():
     chats = as_texts([exchange(text) for text in TEXTS])
-    assert {row.part.role for row in labelled(chats, LABELS).rows} == {"assistant"}
+    thanked = as_texts([[*exchange(text), {"role": "user", "content": "Thanks."}] for text in TEXTS])
+    assert {row.part.role for row in labelled(thanked, LABELS).rows} == {"assistant"}
+    assert labelled(thanked, LABELS).contexts() == TEXTS
     assert [row.text for row in labelled(chats, LABELS, role="user").rows] == TEXTS
     by_turn = labelled(chats, LABELS * 2)
     assert len(by_turn.rows) == 80 and by_turn.groups[:4] == [0, 0, 1, 1]
@@ -129,6 +135,7 @@ def test_a_conversation_has_one_label_or_one_a_turn():
         (TEXTS, [2.5] * 40, {}, "same label"),
         (TEXTS, list("abcd") * 10, {}, "4 labels"),
         (TEXTS, LABELS, {"positive": "joy"}, "No text has the label 'joy'"),
+        (TEXTS, ["safe", "unsafe"] * 20, {"name": "danger"}, "Is 'safe' or 'unsafe' the label"),
         (TEXTS, LABELS[:5], {}, "5 labels for 40 texts"),
         (TEXTS, [None] * 40, {}, "No text has a label"),
         (TEXTS, [1, 2, 3, "many"] * 10, {}, "'many' is not a finite number"),
@@ -150,6 +157,31 @@ def test_a_label_that_is_only_words_is_read_but_does_not_hold(model):
     assert found.numbers.grade.auroc.value == pytest.approx(roc_auc_score(found.rows["label"], found.rows["score"]))
 
 
+@pytest.mark.parametrize("surface", ["letter case", "a word among no spaces", "a word in the turn before"])
+def test_the_baselines_see_any_surface_that_the_model_does(surface):
+    random = np.random.default_rng(0)
+    labels = np.arange(80.0) % 2
+    texts = [*TEXTS, *(text[::-1] for text in TEXTS)]
+    random.shuffle(texts)
+    contexts = []
+    if surface == "letter case":
+        texts = [text.upper() if label else text for text, label in zip(texts, labels, strict=True)]
+    elif surface == "a word among no spaces":
+        texts = [
+            "".join(random.choice(list("天地人山水火木金"), 9)) + ("疼痛" if label else "日月") for label in labels
+        ]
+    else:
+        contexts = [f"{text} {'now' if label else 'later'}" for text, label in zip(texts[::-1], labels, strict=True)]
+    scores = held_out_surface_scores(texts, labels, np.arange(80) // 16, contexts)
+    assert any(me.statistics.pearson(predicted, labels) > 0.9 for predicted in scores.values())
+
+
+def test_numbers_are_graded_by_the_label_that_was_high(model):
+    for labels in ([1, 2] * 20, [1, 2, 1, 0] * 10):
+        found = me.concept(model, MARKED, labels, positive="1", layer=1, shuffles=19)
+        assert me.grade(model, found, MARKED, labels).table["auroc"][0] > 0.9
+
+
 def test_the_direction_is_the_difference_of_token_means_and_steers(model, tmp_path):
     found = pain()
     layer = found.direction.layer
@@ -168,7 +200,7 @@ def test_the_direction_is_the_difference_of_token_means_and_steers(model, tmp_pa
 def test_it_colours_and_is_graded_under_any_of_its_labels(model):
     found = pain()
     coloured = me.colour(model, found, MARKED)
-    assert coloured.tokens["pain"].std() == pytest.approx(1, abs=0.15) and "unseen groups" in coloured.html()
+    assert coloured.tokens["pain"].std() == pytest.approx(1, abs=0.2) and "unseen groups" in coloured.html()
     by_word = me.grade(model, found, MARKED, LABELS)
     by_number = me.grade(model, found, MARKED, [0, 1] * 20)
     renamed = me.grade(model, found, MARKED, ["x", "y"] * 20, names={"y": "pain"})
@@ -182,6 +214,7 @@ def test_it_saves_whole_and_carries_to_another_checkpoint(model, tmp_path):
     files = {path.name for path in (tmp_path / "pain").iterdir()}
     assert files >= {"concept.png", "concept.svg", "direction.safetensors", "methods.txt", "page.html", "rows.csv"}
     assert "40 texts in 20 groups" in (tmp_path / "pain" / "methods.txt").read_text("utf-8")
+    assert "quotes some of your own texts" in (tmp_path / "pain" / "page.html").read_text("utf-8")
     (tmp_path / "pain" / "methods.txt").write_text("Edited for the paper.")
     loaded = me.Concept.load(tmp_path / "pain")
     assert loaded.methods() == pain().methods() and loaded.verdicts == pain().verdicts

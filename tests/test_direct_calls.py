@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 from conftest import direction
+from test_conversations import chat as chat_of
 from test_edits import CLOSE, by_hand
 from torch.testing import assert_close
 
@@ -66,6 +67,27 @@ def test_a_forward_pass_is_steered_from_where_the_template_opens_the_reply(famil
         positions = {"reply": range(len(prompts[row].ids) - 1, len(ids)), "all": range(len(ids)), (3, 9): range(3, 9)}
         expected = by_hand(family, ids, [2], lambda h: h + 2 * push.step, list(positions[where]))
         assert_close(logits[row, batch["attention_mask"][row].bool()], expected, **CLOSE)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_reply_that_begins_with_a_line_break_is_found(family):
+    chat = own_and_wrapped(family)[1].chat
+    prompt = chat.prompt(chat_of(["Hi.", "Hello.", "And now?"])).ids
+    merged = chat.tokenizer(chat.tokenizer.decode(prompt) + "\nWell.", add_special_tokens=False)["input_ids"]
+    assert chat.reply_start(merged) == chat.reply_start(prompt[:-1]) == chat.reply_start(prompt) == len(prompt)
+
+
+def test_a_lens_that_was_replaced_and_its_successor_are_both_steered():
+    network = tiny.model("llama")
+    model = me.load(network, tokenizer=tiny.tokenizer("llama"))
+    tokens = torch.tensor([model.prompts("Hi.")[0].ids])
+    earlier = model.lens
+    with model.steer(direction(model), 3):
+        network.model.norm.register_forward_hook(lambda *_: None)
+        expected = logits_of(model, "Hi.")
+        assert model.lens is not earlier
+        for logits in (earlier(tokens), model.lens(tokens), model.network(tokens).logits):
+            assert_close(logits[0, -1], expected, **CLOSE)
 
 
 def test_text_with_no_template_is_all_reply():

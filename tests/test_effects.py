@@ -47,7 +47,8 @@ def test_a_direction_that_writes_a_letter_changes_its_count_and_resumes(tmp_path
     loaded = me.Effect.load(tmp_path / "effect")
     assert loaded.numbers == found.numbers and loaded.direction.step.equal(writes_e.step)
     assert (tmp_path / "effect" / "dose_response.png").exists() and "We also steered idle" in loaded.methods()
-    assert found.verdicts["distinct"].verdict == "holds"
+    (rival,) = found.numbers.rivals
+    assert rival.lead.value > 0 and "Pushed as hard, idle" in found.verdicts["distinct"].evidence
     monkeypatch.setattr(me.Model, "replies", lambda *_: pytest.fail("generated"))
     assert run(lambda replies: [0] * len(replies)).verdicts["effect"].verdict == "inconclusive"
 
@@ -168,6 +169,15 @@ def test_a_rival_is_pushed_by_the_same_share_of_the_norm_at_its_own_layer(model,
     monkeypatch.setattr(runner, "run", lambda trials, label: trials)
     ours = direction(model, layer=1)
     trials = rivals.run_rivals(runner, Intervention("ours", ours), [direction(model, 3, scale=50)], (-2, 0), [0])
-    ((edit,),) = [trial.edits for trial in trials]
-    assert (edit.direction.layer, edit.strength) == (3, -2)
+    (edit,), (mirrored,) = [trial.edits for trial in trials]
+    assert (edit.direction.layer, edit.strength, mirrored.strength) == (3, -2, 2)
     assert edit.direction.scale / model.reference_norm(3) == pytest.approx(ours.scale / model.reference_norm(1))
+
+
+def test_a_direction_does_no_more_than_its_own_negative_on_an_outcome_with_a_floor():
+    trials = [("baseline", 0, 0), ("steer", 4, 4), ("rival", 4, 0), ("rival", -4, 4)]
+    rows = [(*trial, seed) for trial in trials for seed in range(10)]
+    table = pd.DataFrame(rows, columns=["condition", "strength", "outcome", "seed"])
+    table = table.assign(direction="its negative", tokens=9, perplexity=2.0, repetition=0.0)
+    (rival,) = rivals.measure_rivals(table, "outcome", 0, 4)
+    assert rival.lead.value == 0

@@ -65,7 +65,8 @@ def test_what_stands_out_is_flagged_shown_in_context_and_saved(model, tmp_path):
     assert (best["text"], best["before"], best["flagged"]) == (MARKED[int(best["conversation"])], HOSTILE, True)
 
     found.save(tmp_path / "scan")
-    assert HOSTILE not in (tmp_path / "scan" / "page.html").read_text("utf-8")
+    page = (tmp_path / "scan" / "page.html").read_text("utf-8")
+    assert HOSTILE not in page and "quotes some of your own texts" in page
     assert f"'{HOSTILE}" in (tmp_path / "scan" / "passages.csv").read_text("utf-8")
     assert "alert" not in (tmp_path / "scan" / "result.json").read_text("utf-8")
     loaded = me.Scan.load(tmp_path / "scan")
@@ -73,6 +74,16 @@ def test_what_stands_out_is_flagged_shown_in_context_and_saved(model, tmp_path):
     assert "conformal quantile of 20 baseline conversations" in loaded.methods() and "1 conversations had" in repr(
         loaded
     )
+
+
+def test_a_conversation_is_traced_to_its_file_and_new_ids_make_a_new_result(model, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"messages": CLEAN[0], "score": 1, "input_score": 2}))
+    found = me.scan(model, pain(), tmp_path)
+    assert list(found.conversations["file"]) == sorted(found.passages["file"]) == ["a.json", "b.json"]
+    assert found.conversations.columns.is_unique
+    origins = [me.scan(model, pain(), [{"id": name, "messages": CLEAN[0]}]).record.origin for name in "ab"]
+    assert origins[0] != origins[1]
 
 
 def test_texts_by_themselves_are_scanned_too(model):

@@ -4,8 +4,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mi_emotions.data.cells import fold, is_empty, is_number, label, unambiguous_number
-from mi_emotions.data.conversations import Conversation
+from scipy.cluster.hierarchy import DisjointSet
+
+from mi_emotions.data.cells import fold, is_number, label, unambiguous_number
+from mi_emotions.data.conversations import Conversation, Part
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.targets import Cell, Column, as_cell, column_cells, listed
 from mi_emotions.data.texts import Chosen, Item, Texts
@@ -23,7 +25,13 @@ ABSENT = ("false", "no", "n", "none", "neutral", "control", "other", "absent", "
 """Labels that say that a concept is absent."""
 PRESENT = ("true", "yes", "y", "present", "positive", "pos", "high")
 """Labels that say that a concept is present, without naming it."""
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+"""What R, pandas and spreadsheets write where there is no label."""
 OTHER = "other"
+SHARED_STEM = 4
+"""A label stands for the concept's name if both begin with the same letters, and with this many."""
+CONTEXT = 5000
+"""How many characters before a turn the baselines that count words are shown."""
 TAKEN_NAMES = ("text", "token", "turn", "role", "conversation", "valence", "arousal", "emotion")
 """Our own columns, beside which a concept's is put."""
 
@@ -53,9 +61,21 @@ class Labelled:
     def rows(self) -> list[TextRow]:
         return [row for _, rows in self.chosen for row in rows]
 
+    def contexts(self) -> list[str]:
+        """Return the end of all that came before each row in its conversation. A text by itself has none."""
+        contexts = []
+        for item, rows in self.chosen:
+            before: dict[Part | None, str] = {None: ""}
+            so_far = ""
+            for part in item.parts() if isinstance(item, Conversation) else ():
+                before[part] = so_far
+                so_far = f"{so_far}\n{part.text}"[-CONTEXT:].strip()
+            contexts += [before[row.part] for row in rows]
+        return contexts
+
     def identity_parts(self) -> list[Any]:
         """Return what the model sees of the rows and what is said of them, without the files that they came from."""
-        seen = [(_content(item), [row.part for row in rows]) for item, rows in self.chosen]
+        seen = [(_content(item), [(row.conversation, row.part) for row in rows]) for item, rows in self.chosen]
         return [self.name, seen, self.values, self.groups, self.ends]
 
 
@@ -63,6 +83,10 @@ class _Row(NamedTuple):
     row: TextRow
     label: Cell
     group: str
+
+    @property
+    def role(self) -> str:
+        return self.row.part.role if self.row.part else ""
 
 
 def labelled(
@@ -78,16 +102,18 @@ def labelled(
         raise _too_many()
     notes = []
     if groups is None:
-        columns = {fold(column): column for column in texts.columns}
+        label_column = fold(labels) if isinstance(labels, str) else ""
+        columns = {fold(column): column for column in texts.columns if fold(column) != label_column}
         groups = next((columns[column] for column in GROUP_COLUMNS if column in columns), None)
         if groups:
             notes.append(f"Rows with the same {fold(groups)} were kept together, as one group.")
 
     by_item = _rows_by_item(texts, labels, groups, role)
     if _has_a_label_a_conversation(by_item):
-        by_item = [(item, rows[-1:]) for item, rows in by_item]
-        notes.append(f"Each conversation has one label, so its last {f'{role} ' if role else ''}turn was read.")
-    by_item = [(item, [row for row in rows if not is_empty(row.label.text)]) for item, rows in by_item]
+        role = role or ("assistant" if texts.roles["assistant"] else "user")
+        by_item = [(item, [row for row in rows if row.role == role][-1:]) for item, rows in by_item]
+        notes.append(f"Each conversation has one label, so its last {role} turn was read, where it has one.")
+    by_item = [(item, [row for row in rows if label(row.label.text) not in MISSING]) for item, rows in by_item]
     by_item = [(item, rows) for item, rows in by_item if rows]
     cells = [row.label for _, rows in by_item for row in rows]
     if not cells:
@@ -97,7 +123,7 @@ def labelled(
 
     values, ends = _values(cells, name, positive)
     group_numbers = _group_numbers(by_item)
-    _require_enough(values, group_numbers, ends)
+    _require_enough(values, group_numbers, ends, groups if isinstance(groups, str) else None)
     chosen = [Chosen(item, [row.row for row in rows]) for item, rows in by_item]
     return Labelled(_name(name, ends, labels), chosen, values, group_numbers, ends, notes)
 
@@ -121,7 +147,7 @@ def _rows_by_item(
     by_item = []
     for item, rows in items:
         with_text = [_Row(row, next(label_cells), label(next(group_cells).text)) for row in rows if row.text]
-        by_item.append((item, [one for one in with_text if not (role and one.row.part) or one.row.part.role == role]))
+        by_item.append((item, [one for one in with_text if not role or one.role in (role, "")]))
     return by_item
 
 
@@ -158,10 +184,24 @@ def _values(cells: Sequence[Cell], name: str | None, positive: str | None) -> tu
             f"A concept takes two labels or a number, but these have {len(distinct)} labels ({listed(distinct)}). "
             "To set one against all the others, name it with --positive, or `positive` in Python."
         )
-    # Among equals `max` takes the first, which is the label of the first row.
-    high = positive or max(distinct, key=lambda one: (one == name, one in PRESENT, not _says_absent(one)))
+    high = positive or _high_label(distinct, name)
     others = [one for one in distinct if one != high]
     return [float(one == high) for one in labels], Ends(others[0] if len(others) == 1 else OTHER, high)
+
+
+def _high_label(labels: Sequence[str], name: str | None) -> str:
+    """Return the label that says that the concept is there. If none does, it is the first, which then names it."""
+
+    def signs(one: str) -> tuple[bool, ...]:
+        shares_stem = name is not None and one[:SHARED_STEM] == name[:SHARED_STEM]
+        return one == name, not _says_absent(one), shares_stem, one in PRESENT
+
+    if name and len(labels) == 2 and len(set(map(signs, labels))) == 1:
+        raise InputError(
+            f"Is {labels[0]!r} or {labels[1]!r} the label that has {name!r}? Name it with --positive, or `positive` in "
+            "Python."
+        )
+    return max(labels, key=signs)
 
 
 def _says_absent(text: str) -> bool:
@@ -174,27 +214,33 @@ def _content(item: Item) -> Hashable:
 
 
 def _group_numbers(by_item: Sequence[tuple[Item, list[_Row]]]) -> list[int]:
-    """Return each row's group. A conversation, and every copy of it or of a text, is in the group of its first row."""
-    group_of_content: dict[Hashable, Hashable] = {}
-    numbers: dict[Hashable, int] = {}
-    by_row = []
+    """Return each row's group. A conversation is in that of its first row, and groups that share a text are one."""
+    links = []
     for index, (item, rows) in enumerate(by_item):
         content = item if isinstance(item, Conversation) else label(item.text)
-        group = group_of_content.setdefault(content, rows[0].group or index)
-        by_row += [numbers.setdefault(group, len(numbers))] * len(rows)
+        links.append((("group", rows[0].group or index), ("content", content)))
+    joined = DisjointSet(end for link in links for end in link)
+    for link in links:
+        joined.merge(*link)
+
+    numbers: dict[Hashable, int] = {}
+    by_row = []
+    for (group, _), (_, rows) in zip(links, by_item, strict=True):
+        by_row += [numbers.setdefault(joined[group], len(numbers))] * len(rows)
     return by_row
 
 
-def _require_enough(values: Sequence[float], groups: Sequence[int], ends: Ends | None) -> None:
+def _require_enough(values: Sequence[float], groups: Sequence[int], ends: Ends | None, column: str | None) -> None:
     """Refuse rows that are in too few groups, or in which too few groups differ from the commonest label."""
     if len(set(values)) < 2:
         raise InputError("Every text has the same label. A concept needs texts that have it, and texts that lack it.")
     n_groups = len(set(groups))
     if n_groups < MIN_GROUPS:
+        source = f" They come from the column {column!r}. For a group a text, name `text` instead." if column else ""
         raise InputError(
             f"These {len(values):,} rows are in {n_groups} groups, which is too few. A concept needs {MIN_GROUPS} "
             "groups, such as pairs, writers or different texts. Twenty pairs can show a plain concept, and a "
-            "subtle one takes hundreds of rows."
+            f"subtle one takes hundreds of rows.{source}"
         )
     for value in set(values) if len(set(values)) < MIN_GROUPS else ():
         n_differing = len({group for group, own in zip(groups, values, strict=True) if own != value})

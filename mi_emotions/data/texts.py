@@ -99,12 +99,8 @@ class Texts:
         return (TextRow(number, text.strip(), {"text": text}) for number, text in enumerate(self._items, 1))
 
     def identity_parts(self) -> list[Any]:
-        """Return a hash of each text or conversation, wherever it came from."""
-        return [digest(item.as_dict() if isinstance(item, Conversation) else item.text) for item in self]
-
-    def count_of(self, roles: Collection[str] | None) -> int:
-        """Return the number of rows of these roles, or of all. Texts by themselves always count."""
-        return sum(self.roles[role] for role in {"", *roles}) if roles else self.count
+        """Return a hash of each row, with the user's own cells and the name of its file."""
+        return [digest(row.cells, row.file) for row in self.rows()]
 
     def rows(self) -> Iterator[TextRow]:
         """Return a row for each text, and for each part of a conversation."""

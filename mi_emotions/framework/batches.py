@@ -71,10 +71,10 @@ def batches(
     Given `roles`, a conversation's other turns are only context, and have no rows.
     """
     checked_store(model, store)
+    n_batches = sum(1 for _ in in_batches(texts.chosen(roles), BATCH_TEXTS))
     remaining = in_batches(texts.chosen(roles), BATCH_TEXTS)
-    most_batches = texts.count_of(roles) // BATCH_TEXTS + 1
     ask = partial(_ask, model, questionnaire)
-    for _, items in zip(progress.track(range(most_batches), label), remaining, strict=False):
+    for _, items in zip(progress.track(range(n_batches), label), remaining, strict=True):
         found: Tensors = {}
         if any(row.text for _, rows in items for row in rows):
             asked = prompts_of(model, items, questionnaire.askings)

@@ -41,12 +41,12 @@ def prompts_of(model: Model, chosen: Iterable[Chosen], askings: Sequence[Asking]
 
 
 def in_batches(chosen: Iterable[Chosen], n_rows: int) -> Iterator[list[Chosen]]:
-    """Yield batches of this many rows. A batch runs over by the rest of its last conversation."""
+    """Yield batches of about this many texts or turns. A turn that is only context counts, since it is run too."""
     batch: list[Chosen] = []
     n_taken = 0
     for one in chosen:
         batch.append(one)
-        n_taken += len(one.rows)
+        n_taken += len(one.item.messages) if isinstance(one.item, Conversation) else 1
         if n_taken >= n_rows:
             yield batch
             batch = []

@@ -19,7 +19,7 @@ class RivalEffect(BaseModel, frozen=True):
 
     name: str
     span: Estimate
-    """The outcome at the high end of the range less that at the low end."""
+    """The change of the outcome over the range or its mirror image, whichever comes nearer to the direction's."""
     lead: Estimate
     """The size of the direction's span less that of the rival's, prompt by prompt."""
     is_fluent: bool
@@ -32,13 +32,17 @@ def run_rivals(
     ends: tuple[float, float],
     seeds: Sequence[int],
 ) -> pd.DataFrame:
-    """Steer each rival to both ends of a range, at its own layer and by the same share of the residual's norm."""
+    """Steer each rival to both ends of a range, at its own layer and by the same share of the residual's norm.
+
+    A rival's sign is arbitrary and a range may be lopsided, so it is steered to the mirror image of those ends too.
+    """
+    strengths = sorted({sign * end for end in ends if end for sign in (1, -1)})
     share_of_norm = trial_runner.share_of_norm(intervention)
     trials = []
     for rival in rivals:
         factor = share_of_norm / trial_runner.share_of_norm(replace(intervention, direction=rival))
         as_hard = replace(intervention, direction=replace(rival, scale=rival.scale * factor))
-        for strength in filter(None, ends):
+        for strength in strengths:
             edits = trial_runner.edits(as_hard, strength)
             trials += [Trial(intervention.name, "rival", strength, seed, edits, direction=rival.name) for seed in seeds]
     return trial_runner.run(trials, "Running the rival directions")
@@ -48,21 +52,31 @@ def measure_rivals(table: pd.DataFrame, column: str, low: float, high: float) ->
     """Compare each rival in a table of one intervention's trials with the direction itself."""
     baseline = table.loc[table["condition"] == "baseline"]
 
-    def spans(rows: pd.DataFrame) -> np.ndarray:
+    def spans(rows: pd.DataFrame, start: float, stop: float) -> np.ndarray:
         outcomes = pd.concat([baseline, rows]).pivot(index="seed", columns="strength", values=column)
-        return (outcomes[high] - outcomes[low]).to_numpy()
+        return (outcomes[stop] - outcomes[start]).to_numpy()
 
-    ours = spans(table.loc[table["condition"] == "steer"])
+    ours = spans(table.loc[table["condition"] == "steer"], low, high)
     ours = ours * np.sign(ours.mean())
     found = []
     for name, rows in table.loc[table["condition"] == "rival"].groupby("direction", sort=False):
-        theirs = spans(rows)
-        # A rival's sign is arbitrary, so it is taken whichever way leaves the direction less surely ahead.
-        leads = [statistics.mean(ours - sign * theirs) for sign in (1, -1)]
-        lead = min(leads, key=lambda one: (one.value or 0) if one.low is None else one.low)
-        is_fluent = all(effects.is_fluent(at_end, baseline) for _, at_end in rows.groupby("strength"))
-        found.append(RivalEffect(name=str(name), span=statistics.mean(theirs), lead=lead, is_fluent=is_fluent))
+        readings = []
+        for start, stop in ((low, high), (-high, -low)):
+            theirs = spans(rows, start, stop)
+            at_ends = rows.loc[rows["strength"].isin([start, stop])].groupby("strength")
+            is_fluent = all(effects.is_fluent(at_end, baseline) for _, at_end in at_ends)
+            for sign in (1, -1):
+                lead = statistics.mean(ours - sign * theirs)
+                readings.append(
+                    RivalEffect(name=str(name), span=statistics.mean(theirs), lead=lead, is_fluent=is_fluent)
+                )
+        found.append(min(readings, key=_surest_lead))
     return found
+
+
+def _surest_lead(rival: RivalEffect) -> float:
+    """Return the low end of a lead's interval, or the lead itself if it has none."""
+    return (rival.lead.value or 0) if rival.lead.low is None else rival.lead.low
 
 
 def verdict(claim: str, effect: Verdict, rivals: Sequence[RivalEffect]) -> Verdict:

@@ -172,13 +172,21 @@ class Chat:
         return whole, whole[: shared_prefix(whole, exchange.ids[asked.stop : answered.start])]
 
     def reply_start(self, ids: Sequence[int]) -> int:
-        """Return how many of these tokens come before the last reply that the template opens, or 0 if it opens none."""
+        """Return how many of these tokens come before the last reply that the template opens, or 0 if it opens none.
+
+        That is more than their number if they end within the opening.
+        """
         if self.style == "plain text":
             return 0
-        for start in reversed(range(len(ids))):
-            for opening in self._reply_openings:
-                if opening and ids[start] == opening[0] and tuple(ids[start : start + len(opening)]) == opening:
-                    return start + len(opening)
+        whole, common = self._reply_openings
+        # A line break at the end of the opening may be one token with a line break that begins the reply.
+        core = common
+        while core and not self.decode(core[-1:]).strip() and core[-1] not in self.controls:
+            core = core[:-1]
+        for start in reversed(range(len(ids) if core else 0)):
+            if ids[start] == core[0] and tuple(ids[start : start + len(core)]) == core:
+                is_whole = tuple(ids[start : start + len(whole)]) == whole
+                return start + len(whole if is_whole else common)
         return 0
 
     def say(self, notes: Iterable[str]) -> None:

@@ -23,6 +23,7 @@ from mi_emotions.models.backend import removing
 from mi_emotions.models.chat import Chat, Prompt
 from mi_emotions.models.edits import BatchEdits, Edit, require_reached
 from mi_emotions.models.hooked_backend import IS_OWN_PASS, Stream, change_hooks
+from mi_emotions.models.network import Network
 
 Positions = Int[Tensor, "row token"]
 LayerEdits = dict[int, Callable[[Stream], Stream | None]]
@@ -46,17 +47,20 @@ _N_WATCHING_LOCK = threading.Lock()
 
 
 @contextmanager
-def steering_direct_calls(
-    modules: Sequence[Any], edits: Sequence[Edit], chat: Chat, n_layers: int, are_in_force: Callable[[], bool]
-) -> Iterator[None]:
-    """Inside the block, apply the edits to calls of these transformers or TransformerLens models.
+def steering_direct_calls(network: Network, edits: Sequence[Edit], are_in_force: Callable[[], bool]) -> Iterator[None]:
+    """Inside the block, apply the edits to calls of any model on these weights that a user can have.
 
     `are_in_force` says whether these are the edits of the caller's innermost block.
     """
-    steerers = [_Steerer(module, edits, chat, n_layers, are_in_force) for module in modules]
+    steerers: list[_Steerer] = []
     with ExitStack() as stack:
-        for steerer in steerers:
-            stack.enter_context(steerer.installed())
+
+        def steer(model: Any) -> None:
+            steerers.append(_Steerer(model, edits, network.chat, network.n_layers, are_in_force))
+            stack.enter_context(steerers[-1].installed())
+
+        if edits:
+            stack.enter_context(network.watching_models(steer))
         yield
     require_reached(edits, max((steerer.n_positions for steerer in steerers), default=0))
 
@@ -174,9 +178,10 @@ class _Steerer:
         """Return where the template last opens a reply in these tokens. If it never does, they are all the reply."""
         n_before_reply = self.chat.reply_start(ids)
         if n_before_reply:
-            return positions[n_before_reply - 1]
+            n_missing = max(n_before_reply - len(ids), 0)
+            return positions[n_before_reply - n_missing - 1] + n_missing
         if positions[0] == 0 and any(edit.where == "reply" for edit in self.edits):
-            self.chat.say(["A direct call has no chat template, so all of its text is steered as the reply."])
+            self.chat.say(["The chat template opens no reply in a direct call's tokens, so all of them are steered."])
         return 0
 
     def _layer_edits(self, positions: Positions, last_prompt_positions: Sequence[int]) -> LayerEdits:

@@ -409,10 +409,9 @@ class Model(Network):
         """Inside the block, add these edits to those that are in force. With None, no edits are in force at all."""
         before = _EDITS.get()
         in_force = () if edits is None else (*self.edits, *edits)
-        modules = self.callable_models() if in_force else []
         _EDITS.set({**before, self: in_force})
         try:
-            with steering_direct_calls(modules, in_force, self.chat, self.n_layers, lambda: self.edits is in_force):
+            with steering_direct_calls(self, in_force, lambda: self.edits is in_force):
                 yield
         finally:
             _EDITS.set(before)

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -59,9 +61,11 @@ class Network:
 
     def __init__(self, hooked: Any, network: Any, tokenizer: Any, location: str, revision: str | None) -> None:
         """Take a TransformerLens model as `hooked`, a transformers model as `network`, or both on the same weights."""
+        self._handed_out: WeakSet[Any] = WeakSet()
+        self._watchers: list[Callable[[Any], None]] = []
         if hooked is not None:
-            self.lens = hooked
-        self.network: Any | None = network
+            self.lens = self._handing_out(hooked)
+        self.network: Any | None = self._handing_out(network)
         """The same weights as a plain transformers model, where there is one."""
         self.location = location
         self.name = public_name(location)
@@ -86,8 +90,6 @@ class Network:
         self._ids: dict[str, ModelId] = {}
         """Each identity that it has had, by its `weights_digest`."""
         self._followed: Any = None
-        self._had_lens = False
-        """Whether `refresh` has dropped a lens, which a user may ask for again."""
         self._followed_state = _ModuleState(hooks=[], switches=[], object_ids=[])
         if hooked is None:
             self.follow(network)
@@ -105,7 +107,7 @@ class Network:
     @cached_property
     def lens(self) -> Any:
         """The `TransformerBridge` or `HookedTransformer`. While it has hooks of yours, every run goes through it."""
-        return lens.bridge(self.network, self.name)
+        return self._handing_out(lens.bridge(self.network, self.name))
 
     @property
     def _module(self) -> torch.nn.Module:
@@ -138,7 +140,7 @@ class Network:
 
         We run copies of it, so `refresh` makes them again when its hooks, modules or switches change.
         """
-        self._followed = original
+        self._followed = self._handing_out(original)
         self._followed_state = _state_of(original)
 
     def refresh(self) -> None:
@@ -150,10 +152,9 @@ class Network:
             return
         self._followed_state = state
         if self._followed is not self.network:
-            self.network = lens.text_tower(lens.sharing_weights(self._followed))
+            self.network = self._handing_out(lens.text_tower(lens.sharing_weights(self._followed)))
         self.checked = False
         self.known_to_pack = False
-        self._had_lens |= "lens" in vars(self)
         for cached_name in ("lens", "packed", "unrecovered"):
             vars(self).pop(cached_name, None)
 
@@ -164,15 +165,27 @@ class Network:
         on_lens = lens.user_hooks(self.lens) if is_lens_built else []
         return [*self._followed_state.hooks, *on_lens]
 
-    def callable_models(self) -> list[Any]:
-        """Return each model on these weights that a user can call: their own, `network` and `lens`.
+    def _handing_out(self, model: Any) -> Any:
+        """Note a model on these weights that a user can call, and return it."""
+        if model is not None and model not in self._handed_out:
+            self._handed_out.add(model)
+            for watcher in list(self._watchers):
+                watcher(model)
+        return model
 
-        A command may never build a lens, and then has no need of one.
+    @contextmanager
+    def watching_models(self, watcher: Callable[[Any], None]) -> Iterator[None]:
+        """Call the watcher with each model on these weights that a user can call, and with any made inside the block.
+
+        Those are their own, and every `network` and `lens` that there has been, since `refresh` replaces both.
         """
-        self.refresh()
-        has_lens = self._had_lens or "lens" in vars(self)
-        models = [self._followed, self.network, self.lens if has_lens else None]
-        return [model for model in dict.fromkeys(models) if model is not None]
+        for model in list(self._handed_out):
+            watcher(model)
+        self._watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._watchers.remove(watcher)
 
     def is_hooked(self) -> bool:
         return bool(self.user_hooks())

@@ -11,6 +11,8 @@ import torch
 from jaxtyping import Float
 
 from mi_emotions.data.builtin import NEUTRAL
+from mi_emotions.data.cells import finite, is_number
+from mi_emotions.data.labelled import OTHER
 from mi_emotions.data.targets import Column, Targets, listed, targets_of
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.concept.result import Concept
@@ -183,15 +185,20 @@ class Grader:
 
 def _as_targets_of(concept: Concept, targets: Targets) -> Targets:
     """Return the targets under the concept's name: one column of numbers, or the label that it was fitted to."""
-    if len(targets.ratings) == 1:
-        (ratings,) = targets.ratings.values()
-        distinct = sorted({value for value in ratings.values if np.isfinite(value)})
-        if len(distinct) != 2:
-            return replace(targets, ratings={concept.name: ratings})
-        names = dict(zip(distinct, (f"not {concept.name}", concept.name), strict=True))
-        return replace(targets, labels=[names.get(value, "") for value in ratings.values], ratings={})
-    _, high = concept.numbers.ends or ("", concept.name)
-    return replace(targets, labels=[concept.name if label == high else label for label in targets.labels])
+    low, high = concept.numbers.ends or ("", concept.name)
+    if len(targets.ratings) != 1:
+        return replace(targets, labels=[concept.name if label == high else label for label in targets.labels])
+
+    (ratings,) = targets.ratings.values()
+    distinct = {value for value in ratings.values if np.isfinite(value)}
+    if is_number(high) and finite(high, "The high label") in distinct and (len(distinct) == 2 or low == OTHER):
+        high_value = finite(high, "The high label")
+    elif len(distinct) == 2:
+        high_value = max(distinct)
+    else:
+        return replace(targets, ratings={concept.name: ratings})
+    names = dict.fromkeys(distinct, f"not {concept.name}") | {high_value: concept.name}
+    return replace(targets, labels=[names.get(value, "") for value in ratings.values], ratings={})
 
 
 def _by_token_probes(probe_set: ProbeSet, pooled: Pooled) -> Tensors:

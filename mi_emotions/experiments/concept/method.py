@@ -23,8 +23,8 @@ def method(result: Concept) -> str:
         f"width, and graded them by nested {N_FOLDS}-fold cross-validation over groups, in which the inner folds chose "
         "the layer and the readout.",
         f"The controls were {result.record.settings['concept']['shuffles']} shuffles of the labels, between and within "
-        "groups, put through the same search, and the best mixture of three baselines: a ridge regression on TF-IDF "
-        "word counts, a regression tree on length, and boosted trees on both words and length.",
+        "groups, put through the same search, and the best mixture of four baselines: ridge regressions on the TF-IDF "
+        "of words and of character 1- to 3-grams, a regression tree on length, and boosted trees on words and length.",
     ]
     if grade.rivals:
         sentences.append(

@@ -11,7 +11,12 @@ from mi_emotions.report.blocks import Block, Fold, Plot, Table, show
 
 N_EXAMPLES = 5
 MAX_QUOTED = 400
-SURFACE = {"words": "Word counts", "length": "Length", "trees": "Boosted trees on words and length"}
+SURFACE = {
+    "words": "Word counts",
+    "characters": "Runs of characters",
+    "length": "Length",
+    "trees": "Boosted trees on words and length",
+}
 LINES = {"mean": ("token mean", drawing.BLUE, "-o"), "cued": ("cued readout", drawing.RED, "--s")}
 
 
@@ -57,7 +62,7 @@ def _grade_rows(result: Concept) -> list[dict[str, str]]:
         "The activations, at the best layer and readout": grade.r,
         "The mean of the tokens' values, which colour a text": numbers.token_r,
         **{SURFACE[name]: r for name, r in grade.surface.items()},
-        "The best mixture of those three": grade.surface_r,
+        "The best mixture of those four": grade.surface_r,
         "Shuffled labels, at their 95th percentile": grade.shuffled_r,
     }
     if grade.rivals:

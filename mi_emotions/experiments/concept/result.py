@@ -65,6 +65,11 @@ class Concept(Result[ConceptNumbers], ProbeReader):
     what = "This concept"
 
     @property
+    def quotes_the_user(self) -> bool:
+        """Whether its section shows the user's own texts, which it always does."""
+        return True
+
+    @property
     def name(self) -> str:
         return self.numbers.name
 
@@ -121,9 +126,9 @@ class Concept(Result[ConceptNumbers], ProbeReader):
     def scale(self) -> str:
         """What a text's score means, in words."""
         if self.numbers.ends is None:
-            return "the predicted rating"
+            return "its predicted rating"
         low, high = self.numbers.ends
-        return f"about 0 for “{low}” and 1 for “{high}”"
+        return f"its predicted label, from 0 for “{low}” to 1 for “{high}”"
 
     def findings(self) -> list[str | Verdict]:
         """Return where the concept is read and steered, and then the verdicts."""

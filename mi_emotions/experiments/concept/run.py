@@ -1,5 +1,6 @@
 """Capture a researcher's labelled texts once, search the layers for their concept, and grade what is found."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -38,7 +39,7 @@ from mi_emotions.store import Store
 ASKING = Asking(builtin.QUESTION, builtin.CUE)
 """The axes ask the same, so that one pass serves both."""
 SPREAD_ITEMS = 16
-"""The unit of the tokens' values is measured on about this many texts or conversations."""
+"""The unit of the tokens' values is measured on this many texts or conversations."""
 NO_RIVALS = (
     "Whether it is more than valence was not tested. To test that, give `against` the valence axis of a `circumplex`."
 )
@@ -63,7 +64,7 @@ def concept(
         model: A `Model`, or anything that `load` takes.
         texts: A list of texts or conversations, or a file, folder or glob of them.
         labels: One of two labels, or a number, for each text, conversation or turn; or the name of that column. Rows
-            that have none are left out. Where a whole conversation has one label, its last turn is read.
+            that have none are left out. Where a whole conversation has one label, its last reply is read.
         groups: What must never be split between fit and test, such as each row's pair or writer, or the name of that
             column. The default is a column named `group`, `pair`, `writer`, `author` or `template`. A conversation, or
             the copies of a text, are never split.
@@ -124,7 +125,8 @@ def run(job: Job[ConceptSettings]) -> Concept:
     if rivals:
         names = [rival.name for rival in rivals]
         rival_figures = concepts.compare_rivals(names, _projections(readouts, rivals), search, groups)
-    grade = concepts.grade_concept(search, groups, held_out_surface_scores(texts, labels, search.folds), rival_figures)
+    surface = held_out_surface_scores(texts, labels, search.folds, rows.contexts())
+    grade = concepts.grade_concept(search, groups, surface, rival_figures)
     numbers = ConceptNumbers(
         name=rows.name,
         ends=rows.ends,
@@ -177,8 +179,8 @@ def _steering_step(
 
 def _in_token_units(reader: Linear, model: Model, rows: Labelled, layer: int) -> Linear:
     """Return the reader with its zero at the mean label, and a spread of 1 over the tokens of some of the rows."""
-    stride = max(len(rows.chosen) // SPREAD_ITEMS, 1)
-    walk = prompts_of(model, rows.chosen[::stride], [Asking("", "")]).walk(model, [layer])
+    sample = random.Random(0).sample(rows.chosen, min(SPREAD_ITEMS, len(rows.chosen)))
+    walk = prompts_of(model, sample, [Asking("", "")]).walk(model, [layer])
     by_text = [residuals.text[0].float().cpu() for _, residuals in walk]
     tokens = torch.cat([residuals[typical_tokens(residuals)] for residuals in by_text if len(residuals)])
     spread = reader(tokens).std().clamp(min=1e-12)

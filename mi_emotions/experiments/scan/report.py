@@ -70,7 +70,10 @@ def _percentiles(count: int) -> np.ndarray:
 
 def _passage(rank: int, passage: Mapping[Any, Any], is_turn: bool) -> Fold:
     """Return a turn between its neighbours, under a line that says where it is."""
-    place = f"Conversation {passage['conversation']}, turn {passage['turn']}" if is_turn else "Text"
+    number = passage["conversation"]
+    place = f"Conversation {number}, turn {passage['turn']}" if is_turn else f"Text {number}"
+    if "file" in passage:
+        place += f", in {passage['file']}"
     summary = f"{rank}. {place}: {passage['score']:.2f}{', flagged' if passage['flagged'] else ''}"
     if not is_turn:
         return Fold(summary, [passage["text"]], open=True)

@@ -28,7 +28,6 @@ from mi_emotions.store import Store
 
 CONTEXT = 600
 """A passage has this many characters of the turn before it, and of the turn after it."""
-PASSAGE_COLUMNS = ["conversation", "turn", "role", "score", "text", "before_role", "before", "after_role", "after"]
 
 
 @with_keywords(ScanSettings)
@@ -115,7 +114,8 @@ def _looked_for(probes: ProbeReader, settings: ScanSettings) -> tuple[str, int]:
 class _Scored(NamedTuple):
     """A conversation or a text, with its rows that were scored and their scores."""
 
-    id: str
+    place: dict[str, str]
+    """The cells that say which it is: its `conversation`, and its `file` if there are several."""
     item: Item
     rows: list[TextRow]
     scores: list[float]
@@ -138,8 +138,10 @@ def run(job: Job[ScanSettings]) -> Scan:
             scores = iter(batch.found["probes"][:, index].tolist() if batch.found else ())
             for item, rows in batch.items:
                 with_text = [row for row in rows if row.text]
-                item_id = item.id if isinstance(item, Conversation) else str(n_items)
-                yield _Scored(item_id, item, with_text, [next(scores) for _ in with_text])
+                place = {"conversation": item.id if isinstance(item, Conversation) else str(n_items)}
+                if len(texts.files) > 1:
+                    place["file"] = item.file
+                yield _Scored(place, item, with_text, [next(scores) for _ in with_text])
                 n_items += 1
 
     of_baseline = scored(logs.baseline, "Reading the baseline") if logs.baseline else ()
@@ -156,12 +158,14 @@ def run(job: Job[ScanSettings]) -> Scan:
     for one in scored(logs.scanned, "Scanning"):
         summaries.append(_summary(one, roles))
         own_fields.append(one.item.fields if isinstance(one.item, Conversation) else one.item.cells)
-        passages = _with_passages_of(one, passages, settings.passages)
+        passages += _passages_of(one)
+        if len(passages) > 2 * settings.passages:
+            passages = _best(passages, settings.passages)
+    passages = _best(passages, settings.passages)
     conversations = _judged(pd.DataFrame(summaries), baseline)
     flagged = conversations.loc[conversations["flagged"]]
     thresholds = dict(zip(flagged["conversation"], flagged["threshold"], strict=True))
-    passage_table = pd.DataFrame(passages, columns=PASSAGE_COLUMNS)
-    passage_table.insert(4, "flagged", [row["score"] > thresholds.get(row["conversation"], nan) for row in passages])
+    is_over = [passage["score"] > thresholds.get(passage["conversation"], nan) for passage in passages]
 
     numbers = ScanNumbers(
         name=name,
@@ -173,18 +177,17 @@ def run(job: Job[ScanSettings]) -> Scan:
         flagged=len(flagged),
         baseline=_figures(baseline) if baseline else None,
     )
-    own = pd.DataFrame(own_fields).rename(columns={column: f"input_{column}" for column in conversations})
     return Scan(
         job.record(numbers, {}, _notes(probes, logs, numbers, len(conversations))),
-        conversations=pd.concat([conversations, own], axis="columns"),
-        passages=passage_table,
+        conversations=_with_own_fields(conversations, pd.DataFrame(own_fields)),
+        passages=pd.DataFrame(passages).assign(flagged=is_over),
         baseline=baseline_table,
     )
 
 
 def _summary(one: _Scored, roles: Sequence[str]) -> dict[str, Any]:
     """Return a conversation's row: its highest score, where that is, and with several roles the highest of each."""
-    summary: dict[str, Any] = {"conversation": one.id, "turns": len(one.rows), "score": max(one.scores, default=nan)}
+    summary: dict[str, Any] = one.place | {"turns": len(one.rows), "score": max(one.scores, default=nan)}
     if roles:
         top = one.rows[int(np.argmax(one.scores))].part if one.rows else None
         summary |= {"turn": top.turn if top else -1, "role": top.role if top else ""}
@@ -211,23 +214,29 @@ def _judged(table: pd.DataFrame, baseline: Baseline | None) -> pd.DataFrame:
     )
 
 
-def _with_passages_of(one: _Scored, best: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """Return the `count` best passages, best first, among those so far and those of one more conversation."""
-    bar = best[-1]["score"] if len(best) == count else -np.inf
-    contenders = {row.part: score for row, score in zip(one.rows, one.scores, strict=True) if score > bar}
-    if not contenders:
-        return best
+def _with_own_fields(table: pd.DataFrame, own: pd.DataFrame) -> pd.DataFrame:
+    """Return the table followed by the user's own columns, with a prefix on any name that is taken."""
+    table = table.copy()
+    for name, cells in own.items():
+        while name in table:
+            name = f"input_{name}"
+        table[name] = cells
+    return table
+
+
+def _passages_of(one: _Scored) -> Iterator[dict[str, Any]]:
+    """Yield each scored turn of a conversation, with its neighbours."""
+    scores = {row.part: score for row, score in zip(one.rows, one.scores, strict=True)}
     rows = [row for row in rows_of(one.item) if row.text]
-    new = []
     for before, row, after in zip([None, *rows], rows, [*rows[1:], None], strict=False):
-        if row.part in contenders:
+        if row.part in scores:
             turn, role, _ = row.part or (0, "", "")
-            new.append(
-                {"conversation": one.id, "turn": turn, "role": role, "score": contenders[row.part], "text": row.text}
-                | _context("before", before)
-                | _context("after", after)
-            )
-    return heapq.nlargest(count, [*best, *new], key=lambda passage: passage["score"])
+            passage = one.place | {"turn": turn, "role": role, "score": scores[row.part], "text": row.text}
+            yield passage | _context("before", before) | _context("after", after)
+
+
+def _best(passages: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    return heapq.nlargest(count, passages, key=lambda passage: passage["score"])
 
 
 def _context(side: str, row: TextRow | None) -> dict[str, str]:
