@@ -42,7 +42,7 @@ def recorded(name):
 def figure(record, keys, spec):
     found = recorded(record)
     for key in keys.split("."):
-        found = found[key]
+        found = found[int(key) if isinstance(found, list) else key]
     return format(me.Estimate(**found) if isinstance(found, dict) else found, spec)
 
 

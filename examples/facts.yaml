@@ -13,6 +13,3 @@ metric_list:
   - metric: acc
     aggregation: mean
     higher_is_better: true
-  - metric: perplexity
-    aggregation: perplexity
-    higher_is_better: false

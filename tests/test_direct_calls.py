@@ -183,5 +183,5 @@ def test_the_manual_measures_a_push_with_lm_evaluation_harness(monkeypatch):
     (code,) = [block for block in re.findall(r"```python\n(.*?)```", manual, re.S) if "lm_eval" in block]
     names = {}
     exec(code, names)
-    plain, _, strong = names["scores"].values()
+    plain, *_, strong = names["scores"].values()
     assert plain["acc,none"] > 0.7 and strong["acc,none"] < plain["acc,none"] - 0.2
