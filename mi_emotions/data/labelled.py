@@ -1,6 +1,6 @@
 """The rows from which a concept is learned: each with a number, and with the group that it must not be parted from."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -102,9 +102,7 @@ def labelled(
         raise _too_many()
     notes = []
     if groups is None:
-        label_column = fold(labels) if isinstance(labels, str) else ""
-        columns = {fold(column): column for column in texts.columns if fold(column) != label_column}
-        groups = next((columns[column] for column in GROUP_COLUMNS if column in columns), None)
+        groups = _group_column(texts, labels)
         if groups:
             notes.append(f"Rows with the same {fold(groups)} were kept together, as one group.")
 
@@ -113,13 +111,16 @@ def labelled(
         role = role or ("assistant" if texts.roles["assistant"] else "user")
         by_item = [(item, [row for row in rows if row.role == role][-1:]) for item, rows in by_item]
         notes.append(f"Each conversation has one label, so its last {role} turn was read, where it has one.")
-    by_item = [(item, [row for row in rows if label(row.label.text) not in MISSING]) for item, rows in by_item]
-    by_item = [(item, rows) for item, rows in by_item if rows]
+
+    n_rows = sum(len(rows) for _, rows in by_item)
+    by_item = list(_with_labels(by_item))
     cells = [row.label for _, rows in by_item for row in rows]
     if not cells:
-        raise InputError(f"No {role or 'text or'} turn has a label." if texts.is_chat else "No text has a label.")
+        raise InputError(f"No {role} turn has a label." if role and texts.is_chat else "No text has a label.")
     if len(cells) > MAX_ROWS:
         raise _too_many()
+    if len(cells) < n_rows:
+        notes.append(f"Of {n_rows:,} rows, the {len(cells):,} that have a label were used.")
 
     values, ends = _values(cells, name, positive)
     group_numbers = _group_numbers(by_item)
@@ -134,6 +135,21 @@ def _too_many() -> InputError:
     )
 
 
+def _group_column(texts: Texts, labels: Column) -> str | None:
+    """Return the first of `GROUP_COLUMNS` that the texts have, unless it is that of the labels."""
+    label_column = fold(labels) if isinstance(labels, str) else ""
+    columns = {fold(column): column for column in texts.columns if fold(column) != label_column}
+    return next((columns[column] for column in GROUP_COLUMNS if column in columns), None)
+
+
+def _with_labels(by_item: Iterable[tuple[Item, list[_Row]]]) -> Iterator[tuple[Item, list[_Row]]]:
+    """Yield each text or conversation that has any labelled rows, with those."""
+    for item, rows in by_item:
+        with_labels = [row for row in rows if label(row.label.text) not in MISSING]
+        if with_labels:
+            yield item, with_labels
+
+
 def _rows_by_item(
     texts: Texts, labels: Column, groups: Column | None, role: str | None
 ) -> list[tuple[Item, list[_Row]]]:
@@ -146,7 +162,7 @@ def _rows_by_item(
 
     by_item = []
     for item, rows in items:
-        with_text = [_Row(row, next(label_cells), label(next(group_cells).text)) for row in rows if row.text]
+        with_text = [_Row(row, next(label_cells), fold(next(group_cells).text)) for row in rows if row.text]
         by_item.append((item, [one for one in with_text if not role or one.role in (role, "")]))
     return by_item
 
