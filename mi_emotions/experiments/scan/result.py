@@ -71,7 +71,7 @@ class Scan(Result[ScanNumbers]):
         low, high = baseline.rate_interval
         lead = (
             f"{numbers.flagged:,} of {numbers.conversations:,} {numbers.unit} stand out for “{numbers.name}”{where}, "
-            f"where up to {baseline.false_alarms * numbers.conversations:,.1f} would by chance. That false-alarm rate "
+            f"where about {baseline.false_alarms * numbers.conversations:,.0f} would by chance. That false-alarm rate "
             f"of {100 * baseline.false_alarms:g}% is an average over baselines: with one of {baseline.conversations:,} "
             f"{numbers.unit} it lies between {low:.1%} and {high:.1%}."
         )
