@@ -17,7 +17,7 @@ QUICK = [name for name, world in WORLDS.items() if world.truths and "random weig
 def test_a_few_draws_of_each_world(name):
     """One wrong verdict in three draws may be chance, but two are not."""
     world = WORLDS[name]
-    measured = world.measure(3 if world.count == CHEAP and world.experiment != "features" else 1)
+    measured = world.measure(3 if world.count == CHEAP and world.experiment not in ("features", "concept") else 1)
     for counts in measured["verdicts"].values():
         assert counts.get(WRONG[counts["truth"]], 0) <= measured["draws"] // 2
         assert counts["truth"] != "true" or counts.get("holds", 0) > measured["draws"] // 2

@@ -145,7 +145,7 @@ def test_read_refuses_a_long_text_by_row_and_never_overwrites_its_input(stored):
 
 def test_read_counts_tokens_with_the_question_of_the_stored_axes(folders, tmp_path):
     plane = me.circumplex(folders / "llama", stories=short_stories(3), question="How does it feel? " * 8)
-    plane.save(tmp_path / "llama" / "circumplex")
+    plane.replace(tmp_path / "llama" / "circumplex")
     chat, default = me.load(folders / "llama").chat, me.Study().circumplex
     spare = chat.max_tokens - len(chat.prompt("a", None, default.question, default.cue).ids)
     (tmp_path / "in.txt").write_text("Fine.\na" + " a" * spare)
@@ -195,7 +195,7 @@ def test_own_labels_without_ratings_do_what_can_be_done_and_say_what_was_left_ou
     assert {verdict.verdict for verdict in plane.verdicts.values()} == {"inconclusive"}
     assert plane.axes.labels == ("pc1", "pc2") and plane.emotions["valence"].isna().all()
     assert "for want of ratings" in repr(plane) and "Without happy and sad" in repr(plane)
-    plane.save(tmp_path / "circumplex")
+    plane.replace(tmp_path / "circumplex")
     assert me.Circumplex.load(tmp_path / "circumplex").emotions["emotion"].tolist() == list(labels.values())
     assert (
         me.read(model, plane.axes, "Hi.")["emotion"][0] in (*labels.values(), "neutral")

@@ -106,7 +106,7 @@ def test_good_equal_to_neutral_gives_gap_zero_and_is_counted(model, tmp_path):
     )
     assert (result.figures["left_out"], result.figures["depths"]["triples"]) == (1, 1)
     assert {verdict.verdict for verdict in result.verdicts.values()} == {"inconclusive"}
-    result.save(tmp_path / "patching")
+    result.replace(tmp_path / "patching")
     json.loads((tmp_path / "patching" / "result.json").read_text(), parse_constant=pytest.fail)
     assert "nan" not in repr(result) and "iframe" in result._repr_html_()
 

@@ -260,7 +260,7 @@ def test_a_result_of_edited_weights_says_so_and_is_never_taken_for_that_of_the_f
     assert edited.record.model.revision is None and "were changed after they were loaded" in repr(edited)
     assert edited.record.model.fingerprint == anew.id.fingerprint != original.record.model.fingerprint
 
-    edited.save(tmp_path / "llama/flip")
+    edited.replace(tmp_path / "llama/flip")
     cli("flip", "--model", folders / "llama", "--study", study_file, "--out", tmp_path)
     assert me.FlipTest.load(tmp_path / "llama/flip").figures == original.figures
 

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
 from conftest import cli
 
 import mi_emotions as me
 from mi_emotions.framework.experiment import EXPERIMENTS
-from mi_emotions.framework.records import read_record
+from mi_emotions.framework.records import RECORD, read_record
 
 OWN = """
 import numpy as np
@@ -181,3 +182,11 @@ def test_numbers_that_are_not_finite_come_back(record, tmp_path):
 def test_a_field_that_cannot_be_stored_is_refused_and_not_dropped(record, tmp_path):
     with pytest.raises(me.InputError, match="Kept.table is a ndarray, which cannot be stored"):
         Kept(record, np.zeros(3)).save(tmp_path / "kept")
+
+
+def test_a_direction_is_stored_and_a_name_that_we_have_taken_since_still_opens(record, model, tmp_path):
+    push = me.Direction.along("mine", torch.ones(model.d_model), 1, model.id)
+    Kept(record, push).replace(tmp_path / "kept")
+    stored = record.model_copy(update={"experiment": "scan", "files": read_record(tmp_path / "kept" / RECORD).files})
+    (tmp_path / "kept" / RECORD).write_bytes(stored.to_bytes())
+    torch.testing.assert_close(Kept.load(tmp_path / "kept").table.step, push.step)

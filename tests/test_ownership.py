@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 import mi_emotions as me
 from mi_emotions import files
 from mi_emotions.data import builtin
+from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.sae import publishing
 
 ROOT = Path(__file__).parent.parent
@@ -137,7 +138,7 @@ def test_a_record_holds_none_of_the_users_prompts_or_domains_and_python_still_ha
     patching = me.layer_dissociation(model, triples=triples, system_prompt="A secret.", positions=0)
     plane = me.circumplex(model, stories=short_stories(3), question="A secret?", cue="The secret is")
     for result in (patching, plane):
-        result.save(tmp_path / result.experiment)
+        result.replace(tmp_path / result.experiment)
         for name in ("result.json", "methods.txt"):
             assert "secret" not in (tmp_path / result.experiment / name).read_text("utf-8")
     loaded = me.LayerDissociation.load(tmp_path / "patching")
@@ -289,3 +290,12 @@ def test_an_empty_text_keeps_its_row_and_our_own_output_reads_back_the_same(stor
     table = pd.read_csv("twice.csv")
     assert table["valence"].isna().tolist() == [False, True, False] and table["text"][0] == "'@bob I lost"
     assert table["valence"].equals(table["model_valence"])
+
+
+@pytest.mark.parametrize(
+    "record", sorted(ROOT.glob("tests/fixtures/v*/*/result.json")), ids=lambda path: "/".join(path.parts[-3:-1])
+)
+def test_a_result_of_any_release_has_a_paragraph_of_methods(record):
+    result = EXPERIMENTS[json.loads(record.read_text())["experiment"]].result.load(record.parent)
+    paragraph, *rules, settings = result.methods().split("\n\n")
+    assert paragraph.lower().count("we ") > 2 and len(rules) == len(result.verdicts) and "seed = 0" in settings

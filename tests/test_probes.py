@@ -63,7 +63,7 @@ def test_neutral_components_are_projected_out_and_set_the_unit():
 
 
 def test_values_are_projections_of_the_models_own_tokens_and_survive_saving(model, study, tmp_path):
-    me.probes(model, study, neutral=builtin.neutral_prompts()).save(tmp_path / "probes")
+    me.probes(model, study, neutral=builtin.neutral_prompts()).replace(tmp_path / "probes")
     probes, prompt = me.Probes.load(tmp_path / "probes"), model.chat.prompt("I lost it all.")
     h = model.cache([prompt], [2])[2][0][prompt.start : prompt.stop]
     expected = probes.probe_set.of_tokens(h)[:, probes.names.index("sad")]

@@ -327,7 +327,7 @@ def test_a_result_that_was_given_another_is_named_as_such_and_never_taken_for_th
     assert name == "features" or reused.record.settings["stories"]["rows"] == 21
 
     shutil.rmtree(f"shared/model/{name}")
-    reused.save(f"shared/model/{name}")
+    reused.replace(Path(f"shared/model/{name}"))
     assert results_of(study, [name]) == usual
 
 

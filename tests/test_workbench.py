@@ -148,7 +148,7 @@ def plant_tested_layers(layers):
     plane, steering = me.Circumplex.load(RESULTS / "circumplex"), me.Steering.load(RESULTS / "steering")
     for label, layer in layers.items():
         steering.figures["dose"][label] |= {"layer": layer, "sigma": plane.axes_at(layer).axis(label).scale}
-    steering.save(RESULTS / "steering")
+    steering.replace(RESULTS / "steering")
     return plane
 
 
@@ -181,7 +181,7 @@ def plant_grades(grades):
     plane = me.Circumplex.load(RESULTS / "circumplex")
     for label, r in zip(("valence", "arousal"), grades, strict=True):
         plane.figures["fitted_cued"][label]["value"] = r
-    replace(plane, all_axes={name: replace(axes, held_out_r=grades) for name, axes in plane.all_axes.items()}).save(
+    replace(plane, all_axes={name: replace(axes, held_out_r=grades) for name, axes in plane.all_axes.items()}).replace(
         RESULTS / "circumplex"
     )
 

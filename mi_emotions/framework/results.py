@@ -217,7 +217,7 @@ class Result(_Frozen, Generic[N]):
         is_occupied = folder.exists() and (folder.is_file() or any(folder.iterdir()))
         if is_occupied and not _files_of(folder):
             raise InputError(f"{folder} holds other files. Save a result to a folder of its own.")
-        return self.replace(folder, drawn=True)
+        return self.replace(folder, drawn=self.experiment in EXPERIMENTS)  # without its code nothing can be drawn
 
     def replace(self, folder: Path, drawn: bool = False) -> Path | None:
         """Do as `save` does, in a folder that is known to be ours even if its record is damaged.
@@ -291,12 +291,7 @@ class Result(_Frozen, Generic[N]):
         """Read a result that `save` or a command stored, in this release or an earlier one."""
         folder = Path(folder).expanduser()
         record = read_record(folder / RECORD)
-        is_of_another_class = (
-            record.experiment in EXPERIMENTS and EXPERIMENTS[record.experiment].result.__name__ != cls.__name__
-        )
-        # A researcher's own experiment may have had a name that a built-in one has taken since.
-        is_ours = cls.__module__.startswith("mi_emotions.")
-        if is_of_another_class and (is_ours or not EXPERIMENTS[record.experiment].is_built_in):
+        if not cls._may_open(record):
             raise InputError(f"{folder} holds a {record.experiment} result, which {cls.__name__} cannot open.")
         require_intact(folder, record)
 
@@ -305,6 +300,14 @@ class Result(_Frozen, Generic[N]):
             return cls(record, **cls._read_fields(folder, record))
         except TypeError as error:
             raise DamagedResult(f"{folder / RECORD} is damaged: it does not list all of its files.") from error
+
+    @classmethod
+    def _may_open(cls, record: Record) -> bool:
+        """Whether the record is of this class. A researcher's experiment may have a name that we have taken since."""
+        experiment = EXPERIMENTS.get(record.experiment)
+        if experiment is None or experiment.result.__name__ == cls.__name__:
+            return True
+        return experiment.is_built_in and not cls.__module__.startswith("mi_emotions.")
 
     @classmethod
     def _read_fields(cls, folder: Path, record: Record) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Score every turn of some logs, and keep each conversation's highest score and the best passages."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from math import nan
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -132,57 +133,67 @@ def run(job: Job[ScanSettings]) -> Scan:
     for texts in filter(None, logs):
         refuse_long_rows(job.model, questionnaire.askings, texts, settings.role)
 
-    def scored(texts: Texts, label: str) -> Iterator[_Scored]:
-        n_items = 0
-        for batch in batches(job.model, questionnaire, texts, job.store, settings.role, label):
-            scores = iter(batch.found["probes"][:, index].tolist() if batch.found else ())
-            for item, rows in batch.items:
-                with_text = [row for row in rows if row.text]
-                place = {"conversation": item.id if isinstance(item, Conversation) else str(n_items)}
-                if len(texts.files) > 1:
-                    place["file"] = item.file
-                yield _Scored(place, item, with_text, [next(scores) for _ in with_text])
-                n_items += 1
-
+    scored = partial(_scored, job, questionnaire, index)
     of_baseline = scored(logs.baseline, "Reading the baseline") if logs.baseline else ()
     baseline_rows = [_summary(one, ()) for one in of_baseline if one.rows]
     baseline_table = pd.DataFrame(baseline_rows, columns=["conversation", "turns", "score"])
-    baseline = None
-    if baseline_rows:
-        baseline = Baseline(*_highest_and_turns(baseline_table), settings.false_alarms)
+    baseline = Baseline(*_highest_and_turns(baseline_table), settings.false_alarms) if baseline_rows else None
 
     roles: list[str] = list(dict.fromkeys(settings.role)) if logs.scanned.is_chat else []
-    summaries = []
-    own_fields = []
-    passages: list[dict[str, Any]] = []
-    for one in scored(logs.scanned, "Scanning"):
-        summaries.append(_summary(one, roles))
-        own_fields.append(one.item.fields if isinstance(one.item, Conversation) else one.item.cells)
-        passages += _passages_of(one)
-        if len(passages) > 2 * settings.passages:
-            passages = _best(passages, settings.passages)
-    passages = _best(passages, settings.passages)
-    conversations = _judged(pd.DataFrame(summaries), baseline)
-    flagged = conversations.loc[conversations["flagged"]]
-    thresholds = dict(zip(flagged["conversation"], flagged["threshold"], strict=True))
-    is_over = [passage["score"] > thresholds.get(passage["conversation"], nan) for passage in passages]
+    summaries, own_fields, passages = _tables(scored(logs.scanned, "Scanning"), roles, settings.passages)
+    conversations = _judged(summaries, baseline)
+    flagged = conversations.loc[conversations["flagged"]].set_index("conversation")
+    passages["flagged"] = passages["score"] > passages["conversation"].map(flagged["threshold"].to_dict())
 
+    _, turns = _highest_and_turns(conversations)
     numbers = ScanNumbers(
         name=name,
         roles=roles,
         layers=questionnaire.layers,
         grade=" ".join([probes.text_grade_of(name), *probes.outside_grades]),
-        conversations=sum(summary["turns"] > 0 for summary in summaries),
-        turns=sum(summary["turns"] for summary in summaries),
+        conversations=int(np.count_nonzero(turns)),
+        turns=int(turns.sum()),
         flagged=len(flagged),
         baseline=_figures(baseline) if baseline else None,
     )
     return Scan(
         job.record(numbers, {}, _notes(probes, logs, numbers, len(conversations))),
-        conversations=_with_own_fields(conversations, pd.DataFrame(own_fields)),
-        passages=pd.DataFrame(passages).assign(flagged=is_over),
+        conversations=_with_own_fields(conversations, own_fields),
+        passages=passages,
         baseline=baseline_table,
     )
+
+
+def _scored(
+    job: Job[ScanSettings], questionnaire: Questionnaire, index: int, texts: Texts, label: str
+) -> Iterator[_Scored]:
+    """Yield each conversation or text with the reader's value at this `index`. `label` is shown as progress."""
+    n_items = 0
+    for batch in batches(job.model, questionnaire, texts, job.store, job.settings.role, label):
+        scores = iter(batch.found["probes"][:, index].tolist() if batch.found else ())
+        for item, rows in batch.items:
+            with_text = [row for row in rows if row.text]
+            place = {"conversation": item.id if isinstance(item, Conversation) else str(n_items)}
+            if len(texts.files) > 1:
+                place["file"] = item.file
+            yield _Scored(place, item, with_text, [next(scores) for _ in with_text])
+            n_items += 1
+
+
+def _tables(
+    scored: Iterable[_Scored], roles: Sequence[str], n_passages: int
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """Return each conversation's summary, its own fields, and the best passages. No other turn is kept in memory."""
+    summaries = []
+    own_fields = []
+    passages: list[dict[str, Any]] = []
+    for one in scored:
+        summaries.append(_summary(one, roles))
+        own_fields.append(one.item.fields if isinstance(one.item, Conversation) else one.item.cells)
+        passages += _passages_of(one)
+        if len(passages) > 2 * n_passages:
+            passages = _best(passages, n_passages)
+    return pd.DataFrame(summaries), pd.DataFrame(own_fields), pd.DataFrame(_best(passages, n_passages))
 
 
 def _summary(one: _Scored, roles: Sequence[str]) -> dict[str, Any]:
