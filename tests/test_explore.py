@@ -59,17 +59,12 @@ def test_two_tabs_at_once_each_get_what_generate_gives(ask, bench):
         assert texts(events) == ["".join(model.stream(TALK, 12, 0.7)), steered] and len(set(texts(events))) == 2
 
 
-def test_a_stored_concept_colours_and_steers(ask, bench):
+def test_a_stored_concept_is_offered_and_steers(ask, bench):
     model, polite = bench.model(), bench.concept("polite")
     assert "unseen groups" in next(ask("about"))["concepts"]["polite"]
-    *_, found = ask("read")
-    column = found["names"].index("concept polite")
-    values = [row[column] for turn in found["turns"] for row in turn["values"]]
-    assert values == pytest.approx(list(polite.tokens(model, [TALK])["polite"]), abs=0.01)
     with model.steer(polite, 100):
-        assert texts(ask("reply", steer={"concept": "polite", "strength": 100})) == [
-            "".join(model.stream(TALK, 12, 0.7))
-        ]
+        steered = "".join(model.stream(TALK, 12, 0.7))
+    assert texts(ask("reply", steer={"concept": "polite", "strength": 100})) == [steered]
     assert "no concept" in next(ask("reply", steer={"concept": str(bench.runner.folder / "concept")}))["error"]
 
 
@@ -82,6 +77,7 @@ def test_the_numbers_are_those_of_read_and_colour(ask, bench):
     tables = (
         me.colour(bench.model(), bench.plane.all_axes["tokens"], [TALK]).tokens,
         probes.tokens(bench.model(), [TALK]),
+        bench.concept("polite").tokens(bench.model(), [TALK]),
     )
     expected = torch.cat([torch.tensor(one.iloc[:, 4:].to_numpy()) for one in tables], 1)
     torch.testing.assert_close(values[:, :-1], expected, atol=0.011, rtol=0)

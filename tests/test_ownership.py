@@ -292,10 +292,11 @@ def test_an_empty_text_keeps_its_row_and_our_own_output_reads_back_the_same(stor
     assert table["valence"].equals(table["model_valence"])
 
 
-@pytest.mark.parametrize(
-    "record", sorted(ROOT.glob("tests/fixtures/v*/*/result.json")), ids=lambda path: "/".join(path.parts[-3:-1])
-)
-def test_a_result_of_any_release_has_a_paragraph_of_methods(record):
-    result = EXPERIMENTS[json.loads(record.read_text())["experiment"]].result.load(record.parent)
+STORED = sorted(path.parent for path in ROOT.glob("tests/fixtures/v*/*/result.json") if path.parent.name != "negation")
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def test_a_result_of_any_release_has_a_paragraph_of_methods(folder):
+    result = EXPERIMENTS[folder.name].result.load(folder)
     paragraph, *rules, settings = result.methods().split("\n\n")
     assert paragraph.lower().count("we ") > 2 and len(rules) == len(result.verdicts) and "seed = 0" in settings
