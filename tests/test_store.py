@@ -24,12 +24,15 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def contents(folder):
-    """Every result's figures and table checksums. Metadata order in a safetensors file is not fixed."""
-    records = {path.parent.name: json.loads(path.read_text()) for path in folder.glob("*/result.json")}
-    return {
-        name: (r["figures"], {f: c for f, c in r["files"].items() if f != "axes.safetensors"})
-        for name, r in records.items()
-    }
+    """Every result's figures, checksums and directions. Metadata order in a safetensors file is not fixed."""
+    found = {}
+    for path in folder.glob("*/result.json"):
+        record = json.loads(path.read_text())
+        files = {name: file for name, file in record["files"].items() if name != "axes.safetensors"}
+        for name in files.keys() & {"valence.safetensors", "arousal.safetensors"}:
+            files[name] = me.Direction.load(path.with_name(name)).step.tolist()
+        found[path.parent.name] = (record["figures"], files)
+    return found
 
 
 @pytest.fixture
