@@ -53,8 +53,10 @@ def run(name, folder):
     with model.steer(direction(model), 9):
         assert model.generate(TEXTS, 4) == [model.generate(text, 4)[0] for text in TEXTS]
         if model.chat.style != "plain text":
-            direct = model.network(torch.tensor([[*prompts[2].ids, 9]])).logits[:, -2]
-            assert_close(direct, model.score(prompts[2:], lambda x: x), atol=1e-2, rtol=1e-2)
+            model.network.set_attn_implementation("eager")
+            tokens = torch.tensor([[*prompts[2].ids, 9]])
+            for direct in (model.network(tokens).logits, model.lens(tokens)):
+                assert_close(direct[:, -2], model.score(prompts[2:], lambda x: x), atol=1e-2, rtol=1e-2)
     failed = [check.name for check in me.check(model) if not check.passed]
     assert failed in ([], ["full recovery"]) and not model.is_edited and not model.is_altered
     return {
