@@ -10,7 +10,7 @@ from mi_emotions import Study
 from mi_emotions.data import builtin
 from mi_emotions.data.conversations import Conversation, Message
 from mi_emotions.methods.outliers import token_mean
-from mi_emotions.methods.readouts import SHARD_PROMPTS, pool, pool_forks
+from mi_emotions.methods.readouts import SHARD_PROMPTS, Asked, pool
 from mi_emotions.models.agreement import relative_error
 from mi_emotions.models.hook_sites import HookSite
 from mi_emotions.models.turn_prompts import Asking, turn_prompts
@@ -63,5 +63,12 @@ def conversation(model):
     chat = Conversation(tuple(Message(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)))
     tree = turn_prompts(model.chat, chat, chat.parts(), [Asking(SETTINGS.question, SETTINGS.cue)])
     prompts, layers = [tree.whole(fork) for fork in tree.forks], [3 * model.n_layers // 4]
-    row = _race(model, partial(pool_forks, model, [tree], layers), prompts, layers, 1, "`run_with_cache` for each turn")
+    row = _race(
+        model,
+        partial(Asked(conversations=[tree]).pool, model, layers),
+        prompts,
+        layers,
+        1,
+        "`run_with_cache` for each turn",
+    )
     return row | {"work": f"Conversation: {TURNS} turns, each cued, {len(prompts[-1].ids):,} tokens in all"}

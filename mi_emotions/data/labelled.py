@@ -9,7 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from mi_emotions.data.cells import fold, is_number, label, unambiguous_number
 from mi_emotions.data.conversations import Conversation, Part
 from mi_emotions.data.inputs import TextRow
-from mi_emotions.data.targets import Cell, Column, as_cell, column_cells, listed
+from mi_emotions.data.targets import Cell, Column, column_cells, listed
 from mi_emotions.data.texts import Chosen, Item, Texts
 from mi_emotions.errors import InputError, expect
 
@@ -174,7 +174,7 @@ def _for_each_row(column: Column, items: Sequence[Chosen], what: str) -> Column:
     values = list(expect(column, Iterable, what, "a list or a column's name"))
     if len(values) != len(items):
         return values
-    return [as_cell(value) for value, (_, rows) in zip(values, items, strict=True) for _ in rows]
+    return [value for value, (_, rows) in zip(values, items, strict=True) for _ in rows]
 
 
 def _has_a_label_a_conversation(by_item: Sequence[tuple[Item, list[_Row]]]) -> bool:

@@ -101,7 +101,7 @@ def parsed_names(option: str) -> dict[str, str]:
 def _checked_names(names: Mapping[Any, str], labels: Sequence[str]) -> dict[str, str]:
     """Return the map in lower case. A name for a label that no text has is refused as a likely slip."""
     expect(names, Mapping, "names", "a dict from your labels to our emotions")
-    ours = {label(as_cell(theirs)): label(str(name)) for theirs, name in names.items()}
+    ours = {label(_as_cell(theirs)): label(str(name)) for theirs, name in names.items()}
     present = set(labels) - {""}
     for theirs in ours:
         if theirs not in present:
@@ -132,7 +132,7 @@ def column_cells(texts: Texts, every_row: Sequence[TextRow], column: Column, wha
         rows = "turns, one for each row that `read` gives" if texts.is_chat else "texts"
         raise InputError(f"There are {len(values):,} {what} for {texts.count:,} {rows}. Put None where there is none.")
     with_rows = enumerate(zip(values, every_row, strict=True))
-    return [Cell(as_cell(value), f"Item {index} of the {what}") for index, (value, row) in with_rows if row.text]
+    return [Cell(_as_cell(value), f"Item {index} of the {what}") for index, (value, row) in with_rows if row.text]
 
 
 def _cell_in(row: TextRow, column: str) -> Cell:
@@ -144,7 +144,7 @@ def _cell_in(row: TextRow, column: str) -> Cell:
     return Cell(row.cells[name], f"{row.place}, column {name!r}")
 
 
-def as_cell(value: Any) -> str:
+def _as_cell(value: Any) -> str:
     """Return a value from Python as a file would hold it. pandas turns whole numbers into floats beside a gap."""
     if pd.isna(value) is True:
         return ""

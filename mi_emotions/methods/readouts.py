@@ -67,11 +67,6 @@ def pool(model: Model, prompts: Sequence[Prompt], layers: Sequence[int]) -> Pool
     return Asked(texts=prompts).pool(model, layers)
 
 
-def pool_forks(model: Model, trees: Sequence[PromptTree], layers: Sequence[int]) -> Pooled:
-    """Return both readouts of each fork of these trees, in order."""
-    return Asked(conversations=trees).pool(model, layers)
-
-
 def pooled(walk: Walk, n_prompts: int, n_layers: int, model: Model) -> Pooled:
     """Return both readouts of some prompts' activations. A reply with no tokens has the token before it as its mean."""
     means, lasts = torch.empty(2, n_prompts, n_layers, model.d_model, device=model.device)
