@@ -64,7 +64,7 @@ def test_the_search_is_nested_cross_validation_with_scikit_learn(n_rows, d_model
         for fold in set(folds):
             best = max(layers, key=lambda x: inner_r(x, y, fold))
             expected = predict(best, y, folds != fold)[folds == fold] + y.mean()
-            assert search.held_out()[folds == fold, column] == pytest.approx(expected, abs=0.03)
+            assert search.held_out[folds == fold, column] == pytest.approx(expected, abs=0.03)
     x = torch.tensor(layers[0]).float()
     expected = predict(layers[0], labels, folds >= 0) + labels.mean()
     assert ridge_search.fit_ridge(x, labels)(x).numpy() == pytest.approx(expected, abs=1e-4)

@@ -17,7 +17,6 @@ import mi_emotions as me
 from calibration.probes import held_out_scores
 from docs import ship
 from mi_emotions.data import builtin
-from mi_emotions.experiments.probes.fitting import ASKING
 from mi_emotions.framework import origins, shipped
 from mi_emotions.framework.experiment import EXPERIMENTS
 from mi_emotions.materials.everyday import everyday_prompts, neutral_turn_prompts
@@ -25,6 +24,7 @@ from mi_emotions.materials.stories import names_emotion
 from mi_emotions.methods.grades import grade_labels
 from mi_emotions.methods.own_answer import OwnAnswer
 from mi_emotions.methods.probes import discriminants
+from mi_emotions.methods.questionnaire import ASKING
 from mi_emotions.methods.readouts import pool
 from mi_emotions.methods.text_reader import fit_text_reader
 from mi_emotions.methods.word_counts import WordCounts

@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from mi_emotions.errors import InputError
 
@@ -62,6 +63,11 @@ def finite(cell: str, where: str) -> float:
 def is_number(cell: str) -> bool:
     plain = _plain_number(cell)
     return bool(NUMBER.fullmatch(plain)) and math.isfinite(float(plain))
+
+
+def are_mostly_numbers(cells: Sequence[str]) -> bool:
+    """Whether a column holds numbers, among which any other cell is a slip, and not labels."""
+    return 2 * sum(map(is_number, cells)) >= len(cells)
 
 
 def _plain_number(cell: str) -> str:

@@ -73,6 +73,11 @@ class TextRow:
     """Which part of that conversation it is."""
 
     @property
+    def role(self) -> str:
+        """The role of its part, which is empty for a text by itself."""
+        return self.part.role if self.part else ""
+
+    @property
     def place(self) -> str:
         """The words by which an error names this row."""
         if self.part:

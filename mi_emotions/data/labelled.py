@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from mi_emotions.data.cells import fold, is_number, label, unambiguous_number
+from mi_emotions.data.cells import are_mostly_numbers, fold, is_number, label, unambiguous_number
 from mi_emotions.data.conversations import Conversation, Part
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.targets import Cell, Column, column_cells, listed
@@ -84,10 +84,6 @@ class _Row(NamedTuple):
     label: Cell
     group: str
 
-    @property
-    def role(self) -> str:
-        return self.row.part.role if self.row.part else ""
-
 
 def labelled(
     texts: Texts,
@@ -109,7 +105,7 @@ def labelled(
     by_item = _rows_by_item(texts, labels, groups, role)
     if _has_a_label_a_conversation(by_item):
         role = role or ("assistant" if texts.roles["assistant"] else "user")
-        by_item = [(item, [row for row in rows if row.role == role][-1:]) for item, rows in by_item]
+        by_item = [(item, [one for one in rows if one.row.role == role][-1:]) for item, rows in by_item]
         notes.append(f"Each conversation has one label, so its last {role} turn was read, where it has one.")
 
     n_rows = sum(len(rows) for _, rows in by_item)
@@ -163,7 +159,7 @@ def _rows_by_item(
     by_item = []
     for item, rows in items:
         with_text = [_Row(row, next(label_cells), fold(next(group_cells).text)) for row in rows if row.text]
-        by_item.append((item, [one for one in with_text if not role or one.role in (role, "")]))
+        by_item.append((item, [one for one in with_text if not role or one.row.role in (role, "")]))
     return by_item
 
 
@@ -186,7 +182,7 @@ def _has_a_label_a_conversation(by_item: Sequence[tuple[Item, list[_Row]]]) -> b
 def _values(cells: Sequence[Cell], name: str | None, positive: str | None) -> tuple[list[float], Ends | None]:
     """Return each row's number, and the two labels unless the cells are ratings."""
     labels = [label(cell.text) for cell in cells]
-    if positive is None and 2 * sum(map(is_number, labels)) >= len(labels):
+    if positive is None and are_mostly_numbers(labels):
         ratings = [unambiguous_number(*cell) for cell in cells]
         if len(set(ratings)) != 2:
             return ratings, None
@@ -258,7 +254,9 @@ def _require_enough(values: Sequence[float], groups: Sequence[int], ends: Ends |
             "groups, such as pairs, writers or different texts. Twenty pairs can show a plain concept, and a "
             f"subtle one takes hundreds of rows.{source}"
         )
-    for value in set(values) if len(set(values)) < MIN_GROUPS else ():
+    if len(set(values)) >= MIN_GROUPS:  # so many different ratings have no common one to differ from
+        return
+    for value in set(values):
         n_differing = len({group for group, own in zip(groups, values, strict=True) if own != value})
         if n_differing < MIN_GROUPS_OF_A_LABEL:
             common = ends[int(value)] if ends else f"{value:g}"

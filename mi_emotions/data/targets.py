@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mi_emotions.data.cells import fold, is_empty, is_number, label, unambiguous_number
+from mi_emotions.data.cells import are_mostly_numbers, fold, is_empty, label, unambiguous_number
 from mi_emotions.data.inputs import TextRow
 from mi_emotions.data.layout import find_column, missing
 from mi_emotions.data.texts import Texts
@@ -82,7 +82,7 @@ def targets_of(
     filled = [cell.text for cell in cells if not is_empty(cell.text)]
     if not filled:
         raise InputError("No text has a label or a rating.")
-    if not names and 2 * sum(map(is_number, filled)) >= len(filled):
+    if not names and are_mostly_numbers(filled):
         valence = _ratings(cells_of(column, "ratings"), column, "the ratings")
         return Targets(plain_texts, units, ratings={"valence": valence})
     labels = [label(cell.text) for cell in cells]

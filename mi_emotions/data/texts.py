@@ -69,7 +69,7 @@ class Texts:
         """Check every row, and fill in `count`, `roles`, `is_ascii` and `columns`."""
         has_text = False
         for row in self.rows():
-            self.roles[row.part.role if row.part else ""] += 1
+            self.roles[row.role] += 1
             self.count += 1
             if row.text:
                 has_text = True
@@ -109,7 +109,7 @@ class Texts:
     def chosen(self, roles: Collection[str] | None = None) -> Iterator[Chosen]:
         """Yield each text, and each conversation with its rows of these roles, or of all."""
         for item in self:
-            yield Chosen(item, [row for row in rows_of(item) if not (roles and row.part) or row.part.role in roles])
+            yield Chosen(item, [row for row in rows_of(item) if not roles or row.role in ("", *roles)])
 
     def prompts(self) -> Iterator[str | Conversation]:
         """Yield each text or conversation that is not empty."""

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from math import isinf, isnan, nan
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, dataclass_transform, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, get_args
 
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -124,6 +124,8 @@ class Result(_Frozen, Generic[N]):
     """
 
     record: Record
+    always_quotes_the_user: ClassVar[bool] = False
+    """Whether its section shows texts that the user gave as arguments, and so whatever its settings are."""
 
     def identity_parts(self) -> list[Any]:
         """Return what made it and what it found, which are the same before it is stored and after."""
@@ -168,7 +170,7 @@ class Result(_Frozen, Generic[N]):
     def quotes_the_user(self) -> bool:
         """Whether its section may show texts of the user's own."""
         private = set(withheld(self.record.settings)) - {"ratings", "columns"}
-        return bool(private) or not EXPERIMENTS[self.experiment].is_built_in
+        return self.always_quotes_the_user or bool(private) or not EXPERIMENTS[self.experiment].is_built_in
 
     def chapter(self, folder: Path | None = None) -> page.Chapter:
         """Return its part of a report. Plots are kept as files in `folder`."""

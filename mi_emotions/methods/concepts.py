@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from mi_emotions.methods import statistics
 from mi_emotions.methods.auroc import aurocs
 from mi_emotions.methods.folds import Rows, cross_validated
-from mi_emotions.methods.ridge_search import Groups, Labels, Search
-from mi_emotions.methods.statistics import ALPHA, Estimate, pearson, permutation_p, show_p
+from mi_emotions.methods.ridge_search import Groups, Labels, Search, r_or_zero
+from mi_emotions.methods.statistics import ALPHA, Estimate, permutation_p, show_p
 from mi_emotions.methods.verdicts import Verdict, decide
 
 R_THAT_MATTERS = 0.2
@@ -61,16 +61,11 @@ class ConceptGrade(BaseModel, frozen=True):
     rivals: RivalFigures | None = None
 
 
-def _r(predicted: Labels, labels: Labels) -> float:
-    """Return the correlation, which is 0 for a constant prediction."""
-    return float(np.nan_to_num(pearson(predicted, labels)))
-
-
 def _lead(ours: Labels, theirs: Labels, labels: Labels, groups: Groups, allowance: float = 1) -> Estimate:
     """Return our correlation less theirs. Theirs counts as 0 where it is negative, which only chance makes it."""
 
     def lead(rows: Rows) -> float:
-        return _r(ours[rows], labels[rows]) - allowance * max(_r(theirs[rows], labels[rows]), 0)
+        return r_or_zero(ours[rows], labels[rows]) - allowance * max(r_or_zero(theirs[rows], labels[rows]), 0)
 
     return statistics.jackknife(lead, groups)
 
@@ -92,7 +87,7 @@ def compare_rivals(
 ) -> RivalFigures:
     """Compare the reader with the rows' projections on the rival directions."""
     labels = search.columns[:, 0]
-    ours = search.held_out()[:, 0]
+    ours = search.held_out[:, 0]
     theirs = cross_validated(
         lambda seen: _regression(projections[seen], labels[seen])(projections[~seen]), search.folds
     )
@@ -111,9 +106,9 @@ def grade_concept(
 ) -> ConceptGrade:
     """Grade a search beside its shuffled labels, and beside the baselines' held-out predictions in `surface`."""
     labels = search.columns[:, 0]
-    held_out = search.held_out()
+    held_out = search.held_out
     ours = held_out[:, 0]
-    real_r, *shuffled_r = map(_r, held_out.T, search.columns.T)
+    real_r, *shuffled_r = map(r_or_zero, held_out.T, search.columns.T)
     mixture = _best_mixture(list(surface.values()), labels)
 
     auroc = Estimate(None)

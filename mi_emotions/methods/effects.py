@@ -119,7 +119,8 @@ def split(seeds: Iterable[int]) -> tuple[list[int], list[int]]:
     return tuning, reported
 
 
-def _rows_of(table: pd.DataFrame, condition: str) -> pd.DataFrame:
+def rows_under(table: pd.DataFrame, condition: str) -> pd.DataFrame:
+    """Return the trials of one condition."""
     return table.loc[table["condition"] == condition]
 
 
@@ -279,7 +280,7 @@ def _control_trials(
 
 def not_fluent(table: pd.DataFrame, low: float, high: float) -> list[float]:
     """Return the strengths from `low` to `high` at which one intervention's replies are not fluent."""
-    baseline = _rows_of(table, "baseline")
+    baseline = rows_under(table, "baseline")
     strengths = []
     for strength, rows in steered(table, low, high).groupby("strength"):
         if strength != 0 and not is_fluent(rows, baseline):
@@ -344,7 +345,7 @@ def measure_response(
         rank_p = permutation_p(abs(ranked_span), np.abs(control_spans))
 
     return DoseResponse(
-        units=len(_rows_of(table, "baseline")),
+        units=len(rows_under(table, "baseline")),
         usable=[low, high],
         share_of_norm=share_of_norm,
         not_fluent=not_fluent(table, low, high),
@@ -367,7 +368,7 @@ def measure_response(
 
 def _control_outcomes(table: pd.DataFrame, column: str, outcomes: pd.DataFrame) -> list[pd.DataFrame]:
     """Return each control direction's outcomes, as seeds × strengths. Strength 0 is taken from the real `outcomes`."""
-    at_ends = _rows_of(table, "random").pivot(index=["direction", "seed"], columns="strength", values=column)
+    at_ends = rows_under(table, "random").pivot(index=["direction", "seed"], columns="strength", values=column)
     if len(at_ends) == 0:
         return []
     baseline = outcomes[[0.0]]
@@ -390,7 +391,7 @@ def _outcomes(
     table: pd.DataFrame, column: str, condition: str, strength: float | None = None
 ) -> Float[np.ndarray, " seed"]:
     """Return each seed's outcome under a condition, at one strength if the condition has several."""
-    rows = _rows_of(table, condition)
+    rows = rows_under(table, condition)
     if strength is not None:
         rows = rows.loc[rows["strength"] == strength]
     return rows[column].to_numpy()
@@ -511,7 +512,7 @@ def means(table: pd.DataFrame, column: str, masked: str = "") -> pd.DataFrame:
     """
     key_columns = ["axis", "condition", "direction", "strength"]
     number_columns = ["score", "low", "high", "masked_score", "perplexity_ratio", "repetition_ratio"]
-    baseline = _rows_of(table, "baseline")
+    baseline = rows_under(table, "baseline")
     curve = []
     for key, rows in table.groupby(key_columns, sort=False):
         score = statistics.mean(rows[column].to_numpy())

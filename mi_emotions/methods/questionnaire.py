@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mi_emotions.data import builtin
 from mi_emotions.data.conversations import Conversation
 from mi_emotions.data.texts import Chosen
 from mi_emotions.errors import blaming
@@ -13,6 +14,9 @@ from mi_emotions.models.model import Model
 from mi_emotions.models.prompt_trees import PromptTree
 from mi_emotions.models.turn_prompts import Asking, turn_prompts
 from mi_emotions.store import Tensors
+
+ASKING = Asking(builtin.QUESTION, builtin.CUE)
+"""What the default axes, the probes and a concept all ask, so that one pass serves them all."""
 
 
 class Scoring(NamedTuple):

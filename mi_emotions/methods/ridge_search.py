@@ -5,6 +5,8 @@ other folds. A ridge is linear in its labels, so shuffled labels go through the 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
@@ -121,7 +123,13 @@ def _try(x: Float[Tensor, "row d_model"], columns: Columns, folds: Int[np.ndarra
     return Tried(held_out, np.nan_to_num(inner_r, nan=-1))
 
 
-class Search(NamedTuple):
+def r_or_zero(predicted: Labels, labels: Labels) -> float:
+    """Return the correlation, which is 0 for a constant prediction."""
+    return float(np.nan_to_num(pearson(predicted, labels)))
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
     """The ridge at each candidate, for the real labels and their shuffles."""
 
     columns: Columns
@@ -142,19 +150,20 @@ class Search(NamedTuple):
 
     def among(self, candidates: Sequence[Candidate]) -> "Search":
         """Return the search as it would have gone with only these candidates."""
-        return self._replace(tried={candidate: self.tried[candidate] for candidate in candidates})
+        return replace(self, tried={candidate: self.tried[candidate] for candidate in candidates})
 
     def r_at(self, candidate: Candidate) -> float:
-        """Return one candidate's cross-validated correlation with the real labels, or 0 if it reads a constant."""
-        return float(np.nan_to_num(pearson(self.tried[candidate].held_out[:, 0], self.columns[:, 0])))
+        """Return one candidate's cross-validated correlation with the real labels."""
+        return r_or_zero(self.tried[candidate].held_out[:, 0], self.columns[:, 0])
 
-    @property
+    @cached_property
     def best(self) -> Candidate:
         """The candidate that reads the real labels best. Its own correlation is flattered by that choice."""
         return max(self.tried, key=self.r_at)
 
+    @cached_property
     def held_out(self) -> Columns:
-        """Return each row's prediction at the candidate that the other folds chose, for each column of labels."""
+        """Each row's prediction at the candidate that the other folds chose, for each column of labels."""
         tried = list(self.tried.values())
         choices = np.argmax([one.inner_r for one in tried], axis=0)[self.folds]
         predicted = np.zeros(self.columns.shape)

@@ -50,16 +50,16 @@ def run_rivals(
 
 def measure_rivals(table: pd.DataFrame, column: str, low: float, high: float) -> list[RivalEffect]:
     """Compare each rival in a table of one intervention's trials with the direction itself."""
-    baseline = table.loc[table["condition"] == "baseline"]
+    baseline = effects.rows_under(table, "baseline")
 
     def spans(rows: pd.DataFrame, start: float, stop: float) -> np.ndarray:
         outcomes = pd.concat([baseline, rows]).pivot(index="seed", columns="strength", values=column)
         return (outcomes[stop] - outcomes[start]).to_numpy()
 
-    ours = spans(table.loc[table["condition"] == "steer"], low, high)
+    ours = spans(effects.rows_under(table, "steer"), low, high)
     ours = ours * np.sign(ours.mean())
     found = []
-    for name, rows in table.loc[table["condition"] == "rival"].groupby("direction", sort=False):
+    for name, rows in effects.rows_under(table, "rival").groupby("direction", sort=False):
         readings = []
         for start, stop in ((low, high), (-high, -low)):
             theirs = spans(rows, start, stop)

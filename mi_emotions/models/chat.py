@@ -159,17 +159,22 @@ class Chat:
         return Transcript(ids, start, stop, turns, tuple(notes))
 
     @cached_property
-    def _reply_openings(self) -> tuple[Ids, Ids]:
-        """The tokens between a user's text and a new reply, and as many of them as come before an earlier reply too.
+    def _reply_openings(self) -> tuple[Ids, Ids, Ids]:
+        """The tokens between a user's text and a new reply, those that open an earlier reply too, and their core.
 
-        They differ where a template opens a thought in the last turn alone.
+        The first two differ where a template opens a thought in the last turn alone. The core lacks any line break at
+        the end, which may be one token with a line break that begins the reply.
         """
         question = Message("user", "Why")
         prompt = self.prompt(question.content)
         exchange = self.transcript([question, Message("assistant", "So"), question])
         asked, answered, _ = exchange.turns[-3:]
         whole = prompt.ids[prompt.stop :]
-        return whole, whole[: shared_prefix(whole, exchange.ids[asked.stop : answered.start])]
+        common = whole[: shared_prefix(whole, exchange.ids[asked.stop : answered.start])]
+        core = common
+        while core and not self.decode(core[-1:]).strip() and core[-1] not in self.controls:
+            core = core[:-1]
+        return whole, common, core
 
     def reply_start(self, ids: Sequence[int]) -> int:
         """Return how many of these tokens come before the last reply that the template opens, or 0 if it opens none.
@@ -178,11 +183,7 @@ class Chat:
         """
         if self.style == "plain text":
             return 0
-        whole, common = self._reply_openings
-        # A line break at the end of the opening may be one token with a line break that begins the reply.
-        core = common
-        while core and not self.decode(core[-1:]).strip() and core[-1] not in self.controls:
-            core = core[:-1]
+        whole, common, core = self._reply_openings
         for start in reversed(range(len(ids) if core else 0)):
             if ids[start] == core[0] and tuple(ids[start : start + len(core)]) == core:
                 is_whole = tuple(ids[start : start + len(whole)]) == whole

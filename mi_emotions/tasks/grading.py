@@ -16,7 +16,6 @@ from mi_emotions.data.labelled import OTHER
 from mi_emotions.data.targets import Column, Targets, listed, targets_of
 from mi_emotions.errors import InputError, expect
 from mi_emotions.experiments.concept.result import Concept
-from mi_emotions.experiments.probes.fitting import ASKING
 from mi_emotions.experiments.probes.result import Probes
 from mi_emotions.framework import shipped
 from mi_emotions.framework.batches import Batch, Given, as_texts, batches, refuse_long_rows
@@ -27,7 +26,7 @@ from mi_emotions.methods.geometry import POLES
 from mi_emotions.methods.grades import grade_labels
 from mi_emotions.methods.own_answer import OwnAnswer
 from mi_emotions.methods.probes import ProbeSet
-from mi_emotions.methods.questionnaire import Questionnaire, Scoring
+from mi_emotions.methods.questionnaire import ASKING, Questionnaire, Scoring
 from mi_emotions.methods.readouts import Pooled
 from mi_emotions.methods.word_counts import held_out_word_scores
 from mi_emotions.models.frozen_weights import frozen_weights

@@ -262,8 +262,8 @@ class Workbench:
         if FEATURES.of(self.study).carry:
             concept = concept.on(self.model())
         concept.require_fits(self.model())
-        for failure in () if self.unchecked else concept.failures.values():
-            raise InputError(f"{failure}. Pass --unchecked to use it all the same.")
+        if concept.failures and not self.unchecked:
+            raise InputError(f"{concept.failures[concept.name]}. Pass --unchecked to use it all the same.")
         self.say(f"Using the concept “{concept.name}” in {place}. A text's score is {concept.scale}.")
         return concept
 

@@ -64,10 +64,7 @@ class Concept(Result[ConceptNumbers], ProbeReader):
 
     what = "This concept"
 
-    @property
-    def quotes_the_user(self) -> bool:
-        """Whether its section shows the user's own texts, which it always does."""
-        return True
+    always_quotes_the_user = True
 
     @property
     def name(self) -> str:

@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mi_emotions.data import builtin
 from mi_emotions.data.labelled import Labelled, labelled
 from mi_emotions.data.targets import Column
 from mi_emotions.experiments.circumplex import CIRCUMPLEX
@@ -26,18 +25,17 @@ from mi_emotions.framework.shipped import shipped_place
 from mi_emotions.framework.study import Study
 from mi_emotions.methods import concepts, statistics
 from mi_emotions.methods.outliers import typical_tokens
-from mi_emotions.methods.questionnaire import in_batches, prompts_of
+from mi_emotions.methods.questionnaire import ASKING, in_batches, prompts_of
 from mi_emotions.methods.readouts import SHARD_PROMPTS, Readouts, capture_batches
 from mi_emotions.methods.ridge_search import Candidate, Labels, Linear, Search, deal_folds, fit_ridge, with_shuffles
 from mi_emotions.methods.word_counts import held_out_surface_scores
 from mi_emotions.models.directions import Direction, DirectionLike, as_directions
+from mi_emotions.models.frozen_weights import frozen_weights
 from mi_emotions.models.loading import AnyModel
 from mi_emotions.models.model import Model
 from mi_emotions.models.turn_prompts import Asking
 from mi_emotions.store import Store
 
-ASKING = Asking(builtin.QUESTION, builtin.CUE)
-"""The axes ask the same, so that one pass serves both."""
 SPREAD_ITEMS = 16
 """The unit of the tokens' values is measured on this many texts or conversations."""
 NO_RIVALS = (
@@ -82,8 +80,9 @@ def concept(
     own = CONCEPT.of(study)
     rows = labelled(as_texts(texts, study.columns), labels, groups, own.name, own.positive, own.role)
     loaded = load_for(model, study)
-    rivals = _shipped_valence(loaded) if against is None else as_directions(against, "against")
-    return fit_concept(loaded, rows, rivals, study, store)
+    with frozen_weights():
+        rivals = _shipped_valence(loaded) if against is None else as_directions(against, "against")
+        return fit_concept(loaded, rows, rivals, study, store)
 
 
 def _shipped_valence(model: Model) -> list[Direction]:
@@ -135,7 +134,7 @@ def run(job: Job[ConceptSettings]) -> Concept:
         question=ASKING.question,
         cue=ASKING.cue,
         token_layer=token_search.best.layer,
-        token_r=statistics.correlation(token_search.held_out()[:, 0], labels, groups),
+        token_r=statistics.correlation(token_search.held_out[:, 0], labels, groups),
         grade=grade,
     )
 
@@ -198,5 +197,5 @@ def _row_table(rows: Labelled, search: Search) -> pd.DataFrame:
         for row in rows.rows
     ]
     return pd.DataFrame(places).assign(
-        text=[row.text for row in rows.rows], group=rows.groups, label=rows.values, score=search.held_out()[:, 0]
+        text=[row.text for row in rows.rows], group=rows.groups, label=rows.values, score=search.held_out[:, 0]
     )

@@ -28,7 +28,4 @@ class Effect(Result[EffectNumbers]):
     direction: Direction | None = None
     """The direction that was tested. A result of release 0.3.0 has none."""
 
-    @property
-    def quotes_the_user(self) -> bool:
-        """Whether its section may show the user's own texts. It always may, since the prompts are theirs."""
-        return True
+    always_quotes_the_user = True

@@ -30,14 +30,13 @@ from mi_emotions.methods.probes import (
     discriminants,
     mean_difference_scores,
 )
+from mi_emotions.methods.questionnaire import ASKING
 from mi_emotions.methods.readouts import Pooled, capture_layers
 from mi_emotions.methods.text_reader import TextReader, fit_text_reader, reader_layers
 from mi_emotions.methods.word_counts import WordCounts
 from mi_emotions.models.chat import Prompt
-from mi_emotions.models.turn_prompts import Asking
 from mi_emotions.sae.tokens import Moments, capture_tokens, cut_after_text, text_prompt
 
-ASKING = Asking(builtin.QUESTION, builtin.CUE)
 MIN_NEUTRAL = 10
 """The probes need this many different neutral texts to set their unit."""
 

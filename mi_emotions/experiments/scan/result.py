@@ -52,10 +52,7 @@ class Scan(Result[ScanNumbers]):
     baseline: pd.DataFrame
     """The highest score of each conversation of the baseline."""
 
-    @property
-    def quotes_the_user(self) -> bool:
-        """Whether its section shows the user's own texts, which it always does."""
-        return True
+    always_quotes_the_user = True
 
     def findings(self) -> list[str | Verdict]:
         """Return how many conversations stand out and how many would by chance, and the reader's grade."""

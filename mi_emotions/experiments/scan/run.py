@@ -75,13 +75,13 @@ class Logs(NamedTuple):
     def require_enough(self, settings: ScanSettings) -> None:
         """Refuse logs that have no turn of the roles, and a baseline that is too small or of another kind."""
         roles = " or ".join(settings.role)
-        if not _n_scorable(self.scanned, settings.role):
+        if not any(_are_scorable(self.scanned, settings.role)):
             present = ", ".join(filter(None, self.scanned.roles))
             advice = f" Name one of these as the role: {present}." if present else ""
             raise InputError(f"There is no text or {roles} turn to scan.{advice}")
         if self.baseline is None:
             return
-        n_baseline = _n_scorable(self.baseline, settings.role)
+        n_baseline = sum(_are_scorable(self.baseline, settings.role))
         fewest = fewest_conversations(settings.false_alarms)
         if n_baseline < fewest:
             unit = f"conversations with some {roles} turn" if self.scanned.is_chat else "texts"
@@ -93,8 +93,9 @@ class Logs(NamedTuple):
             raise InputError("The baseline must be like the logs: both conversations, or both texts by themselves.")
 
 
-def _n_scorable(texts: Texts, roles: Sequence[str]) -> int:
-    return sum(any(row.text for row in rows) for _, rows in texts.chosen(roles))
+def _are_scorable(texts: Texts, roles: Sequence[str]) -> Iterator[bool]:
+    """Yield whether each conversation or text has anything to score."""
+    return (any(row.text for row in rows) for _, rows in texts.chosen(roles))
 
 
 def scan_logs(model: AnyModel, probes: ProbeReader, logs: Logs, study: Study, store: Store | str | Path | None) -> Scan:
@@ -202,9 +203,10 @@ def _summary(one: _Scored, roles: Sequence[str]) -> dict[str, Any]:
     if roles:
         top = one.rows[int(np.argmax(one.scores))].part if one.rows else None
         summary |= {"turn": top.turn if top else -1, "role": top.role if top else ""}
-    for role in roles if len(roles) > 1 else ():
-        scores = [score for row, score in zip(one.rows, one.scores, strict=True) if row.part and row.part.role == role]
-        summary[f"{role}_score"] = max(scores, default=nan)
+    if len(roles) > 1:
+        for role in roles:
+            scores = [score for row, score in zip(one.rows, one.scores, strict=True) if row.role == role]
+            summary[f"{role}_score"] = max(scores, default=nan)
     return summary
 
 

@@ -12,14 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mi_emotions.experiments.steering.judging import AXES
-from mi_emotions.experiments.steering.result import (
-    Dose,
-    Judged,
-    ScoreNumbers,
-    Shifts,
-    Steering,
-    SteeringNumbers,
-)
+from mi_emotions.experiments.steering.result import Dose, Judged, ScoreNumbers, Shifts, Steering, SteeringNumbers
 from mi_emotions.framework.experiment import Panel
 from mi_emotions.models.model_id import ModelId
 from mi_emotions.report import dose, drawing
